@@ -1,6 +1,7 @@
 // legere: fine-tunes and runs encoder models for reading comprehension. This header is the whole library.
 #pragma once
 
+#include "legere/augment/augment.hpp"
 #include "legere/backend/cuda/cuda.hpp"
 #include "legere/data/predictions.hpp"
 #include "legere/data/read.hpp"

@@ -6,7 +6,7 @@ set(layers
   "core"
   "backend"
   "text|checkpoint|data"
-  "nn"
+  "nn|augment"
   "task"
   "encoders|heads|losses|optimizers|long_input"
   "train"
