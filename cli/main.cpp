@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "ask.hpp"
+#include "augment.hpp"
 #include "choose.hpp"
 #include "eval.hpp"
 #include "info.hpp"
@@ -36,7 +37,7 @@ int run(int argc, char** argv) {
                "legere");
   app.set_version_flag("--version", LEGERE_VERSION);
   app.require_subcommand(0, 1);
-  std::tuple<Ask, Choose, Predict, Eval, Train, Tokenize, Info> commands;
+  std::tuple<Ask, Choose, Predict, Eval, Train, Augment, Tokenize, Info> commands;
   std::apply([&](auto&... command) { (add_command(app, command), ...); }, commands);
   try {
     app.parse(argc, argv);
