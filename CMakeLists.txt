@@ -12,6 +12,7 @@ project(legere VERSION 0.1.0 DESCRIPTION "Reading comprehension with encoder mod
 option(LEGERE_BUILD_PROGRAMS "Build the program, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(LEGERE_BUILD_TESTS "Build the tests (needs the program)" ${LEGERE_BUILD_PROGRAMS})
 option(LEGERE_CUDA "Offer the GPU backend, legere::cuda, if there is a CUDA compiler" ON)
+option(LEGERE_MPI "Offer several ranks, legere::mpi, if there is an MPI" ON)
 option(LEGERE_INSTALL "Install the headers, the CMake package and the program" ${PROJECT_IS_TOP_LEVEL})
 
 add_library(legere_headers INTERFACE)
@@ -24,6 +25,10 @@ if(LEGERE_CUDA)
   set(legere_cuda_source ${PROJECT_SOURCE_DIR}/cmake/precompiled/cuda.cu)
   set(legere_cuda_includes ${PROJECT_SOURCE_DIR}/include)
   include(cmake/cuda.cmake)
+endif()
+
+if(LEGERE_MPI)
+  legere_add_mpi()
 endif()
 
 if(LEGERE_BUILD_PROGRAMS)

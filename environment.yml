@@ -19,6 +19,7 @@ dependencies:
   - zlib=1
   - libzip=1
   - libcurl=8
+  - openmpi=5
   - cli11=2
   - catch2=3
   - clang-tools=22

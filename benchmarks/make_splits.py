@@ -1,13 +1,16 @@
-"""Writes the splits on which fine-tuning is measured.
+"""Writes the splits on which the papers' tables are measured.
 
-recam_train.jsonl        Task 1's trial set, less the questions that it shares with dev
-doc2dial_train.json      the validation dialogues of nine documents in ten
-doc2dial_held_out.json   the first dialogue of each tenth document
+task1_train.jsonl, task2_train.jsonl   ReCAM's trial sets, less the questions that they share with a dev set
+task1_dev.jsonl, task2_dev.jsonl       ReCAM's dev sets
+task1_flipped.jsonl                    150 of Task 1's; each fifth has a wrong label, and "flipped" in its id
+doc2dial_train.json                    the validation dialogues of nine documents in ten
+doc2dial_held_out.json                 the first dialogue of each tenth document
 """
 
 import argparse
 import gzip
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +19,34 @@ def read(path: Path) -> str:
     return gzip.decompress(path.read_bytes()).decode()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True, help="the folder of public data sets")
-    parser.add_argument("--out", type=Path, required=True)
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
+def write_recam(data: Path, out: Path, passage_share: float, dev_questions: int | None) -> None:
+    def examples(task: int, split: str) -> list[dict[str, Any]]:
+        lines = read(data / f"recam/Task_{task}_{split}.jsonl.gz").split("\n")
+        return [json.loads(line) for line in lines if line.strip()]
 
-    trial, dev = (
-        [
-            json.loads(line)
-            for line in read(arguments.data / f"recam/Task_1_{name}.jsonl.gz").split("\n")
-            if line.strip()
-        ]
-        for name in ("trial", "dev")
-    )
-    shared = {example["question"] for example in dev}
-    kept = [json.dumps(example) + "\n" for example in trial if example["question"] not in shared]
-    (arguments.out / "recam_train.jsonl").write_text("".join(kept))
+    def write(name: str, kept: list[dict[str, Any]]) -> None:
+        with (out / name).open("w") as file:
+            for example in kept:
+                words = example["article"].split(" ")
+                article = " ".join(words[: math.ceil(len(words) * passage_share)])
+                print(json.dumps(example | {"article": article}), file=file)
 
-    domains = json.loads(read(arguments.data / "doc2dial/doc2dial_dial_validation.json.gz"))["dial_data"]
+    dev = {task: examples(task, "dev") for task in (1, 2)}
+    # Each model is also scored on the other task, so it must have seen neither dev set.
+    in_dev = {example["question"] for example in dev[1] + dev[2]}
+    for task in (1, 2):
+        unseen = [example for example in examples(task, "trial") if example["question"] not in in_dev]
+        write(f"task{task}_train.jsonl", unseen)
+        write(f"task{task}_dev.jsonl", dev[task][:dev_questions])
+
+    noisy = examples(1, "trial")[:150]
+    for i in range(0, len(noisy), 5):
+        noisy[i] |= {"id": f"flipped-{i}", "label": (noisy[i]["label"] + 1 + i // 5 % 4) % 5}
+    write("task1_flipped.jsonl", noisy)
+
+
+def write_doc2dial(data: Path, out: Path) -> None:
+    domains = json.loads(read(data / "doc2dial/doc2dial_dial_validation.json.gz"))["dial_data"]
     documents = sorted((domain, name) for domain in domains for name in domains[domain])
     splits: dict[str, dict[str, Any]] = {"train": {}, "held_out": {}}
     for i, (domain, name) in enumerate(documents):
@@ -43,7 +54,19 @@ def main() -> None:
         split, dialogues = ("held_out", dialogues[:1]) if i % 10 == 0 else ("train", dialogues)
         splits[split].setdefault(domain, {})[name] = dialogues
     for split, dialogues in splits.items():
-        (arguments.out / f"doc2dial_{split}.json").write_text(json.dumps({"dial_data": dialogues}))
+        (out / f"doc2dial_{split}.json").write_text(json.dumps({"dial_data": dialogues}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of public data sets")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--passage-share", type=float, default=1, help="of each ReCAM passage's words to keep")
+    parser.add_argument("--dev-questions", type=int, help="to keep of each ReCAM dev set (default: all)")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    write_recam(arguments.data, arguments.out, arguments.passage_share, arguments.dev_questions)
+    write_doc2dial(arguments.data, arguments.out)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,7 @@
 
 #include <unistd.h>
 
-#include "model_flags.hpp"
-#include "output.hpp"
+#include "predictor.hpp"
 
 namespace legere::cli {
 
@@ -13,28 +12,28 @@ struct Ask {
   static constexpr const char* summary = "Answer one question from a passage";
   static constexpr const char* usual_model = "deepset/roberta-base-squad2";
 
-  ModelFlags flags;
+  Predictor predictor;
   std::string context;
   std::string question;
   int top_k = 1;
   bool json = false;
 
   void add_to(CLI::App& command) {
-    flags.model = usual_model;
+    predictor.models = {usual_model};
     command.add_option("question", question, "The question")->required();
     command.add_option("--context", context, "A text file with the passage; - is standard input")->required();
     command.add_option("--top-k", top_k, "List this many spans")->check(whole_number_from(1));
     command.add_flag("--json", json, "Print a prediction line");
-    flags.add_to(command);
+    predictor.add_to(command);
   }
 
   void run(ProgressBar& bar) {
     // It was trained on SQuAD 2.0, and so knows when a passage is silent.
-    if (flags.model == usual_model && flags.no_answer.empty()) flags.no_answer = "on";
+    if (predictor.models == std::vector<std::string>{usual_model} && predictor.flags.no_answer.empty())
+      predictor.flags.no_answer = "on";
     const SpanExample example{.question = question, .context = read_text(context)};
     const Answer answer =
-        flags.load<SpanExample>(bar).predict(example, {.top_k = top_k, .on_progress = bar.callback()});
-    mention_cut_questions(std::span(&answer, 1), bar);
+        predictor.predict(DataSet<SpanExample>{.examples = {example}}, {}, bar, top_k).front();
     if (json) {
       std::cout << prediction_line("0", answer, top_k).dump() << '\n';
       return;

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "legere/augment/augment.hpp"
-#include "model_flags.hpp"
 #include "output.hpp"
 
 namespace legere::cli {
@@ -43,8 +42,7 @@ struct Augment {
   }
 
   void run(ProgressBar& bar) const {
-    protect_inputs();
-    const Destination destination(out);
+    const Destination destination(out, inputs());
     const Tagger tagger = treebank.empty() ? Tagger() : Tagger(read_conllu(treebank));
     const News news = read_news({data.begin(), data.end()}, fields);
     for (const std::string& cause : news.unreadable) bar.say("left out " + cause);
@@ -61,19 +59,15 @@ struct Augment {
   }
 
  private:
-  void protect_inputs() const {
-    std::error_code absent;
-    if (!std::filesystem::is_regular_file(out, absent)) return;
-    const auto protect = [&](const std::filesystem::path& input) {
-      if (std::filesystem::equivalent(out, input, absent))
-        throw UsageError(out + ": --out would overwrite an input");
-    };
-    protect(treebank);
+  std::vector<std::string> inputs() const {
+    std::vector<std::string> files{treebank};
     for (const std::string& source : data) {
-      protect(source);
-      if (!std::filesystem::is_directory(source, absent)) continue;
-      for (const auto& file : augmenting::list_news_folder(source).texts) protect(file);
+      files.push_back(source);
+      if (!std::filesystem::is_directory(source)) continue;
+      for (const auto& file : augmenting::list_news_folder(source).texts)
+        files.push_back(std::filesystem::path(file).string());
     }
+    return files;
   }
 
   static std::string account(const News& news, const Augmented& made) {

@@ -4,8 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "model_flags.hpp"
-#include "output.hpp"
+#include "predictor.hpp"
 
 namespace legere::cli {
 
@@ -13,24 +12,23 @@ struct Choose {
   static constexpr const char* name = "choose";
   static constexpr const char* summary = "Rank the options for the @placeholder in one sentence";
 
-  ModelFlags flags;
+  Predictor predictor;
   std::string context;
   ClozeExample example;
   bool json = false;
 
   void add_to(CLI::App& command) {
-    flags.model = "FacebookAI/roberta-base";
+    predictor.models = {"FacebookAI/roberta-base"};
     command.add_option("question", example.question, "A text that holds @placeholder once")->required();
     command.add_option("options", example.options, "The words that might fill it")->required();
     command.add_option("--context", context, "A text file with the passage; - is standard input")->required();
     command.add_flag("--json", json, "Print a prediction line");
-    flags.add_to(command);
+    predictor.add_to(command);
   }
 
   void run(ProgressBar& bar) {
     example.context = read_text(context);
-    const Choice choice = flags.load<ClozeExample>(bar).predict(example, {.on_progress = bar.callback()});
-    mention_cut_questions(std::span(&choice, 1), bar);
+    const Choice choice = predictor.predict(DataSet<ClozeExample>{.examples = {example}}, {}, bar).front();
     if (json) {
       std::cout << prediction_line("0", choice, 1).dump() << '\n';
       return;

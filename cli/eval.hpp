@@ -1,10 +1,11 @@
 // legere eval: the official metrics of a model, or of predictions made earlier.
 #pragma once
 
-#include <variant>
+#include <algorithm>
+#include <functional>
+#include <numeric>
 
-#include "model_flags.hpp"
-#include "output.hpp"
+#include "predictor.hpp"
 
 namespace legere::cli {
 
@@ -12,9 +13,10 @@ struct Eval {
   static constexpr const char* name = "eval";
   static constexpr const char* summary = "Score a model, or a file of predictions, on labelled data";
 
-  ModelFlags flags;
   DataFlags data;
+  Predictor predictor;
   std::string predictions;
+  std::string baseline;
   bool json = false;
 
   void add_to(CLI::App& command) {
@@ -22,62 +24,80 @@ struct Eval {
     CLI::Option* file = command.add_option(
         "--predictions", predictions,
         "In place of --model: lines from predict, or a SQuAD, DialDoc or ReCAM submission");
+    command.add_option("--baseline", baseline,
+                       "Other predictions: also report the change from them, and how many answers differ");
     command.add_flag("--json", json, "Print one JSON object");
-    flags.add_to(command)->excludes(file);
+    predictor.add_to(command)->excludes(file);
   }
 
-  void run(ProgressBar& bar) const {
-    if (flags.model.empty() && predictions.empty()) throw UsageError("eval needs --model or --predictions");
-    std::visit(
-        [&](const auto& examples) {
-          naming_file(data.data, [&] { require_labels(examples); });
-          print(predictions.empty() ? score_model(examples, bar) : score_predictions(examples, bar));
-        },
-        data.read());
+  void run(ProgressBar& bar) {
+    if (predictor.models.empty() && predictions.empty())
+      throw UsageError("eval needs --model or --predictions");
+    data.visit([&](const auto& set) {
+      naming_file(set.file, [&] { require_labels(set.examples); });
+      print(predictions.empty() || !baseline.empty() ? score_all(set, bar) : score_those_predicted(set, bar));
+    });
   }
 
  private:
-  static void add(OrderedJson& figures, const std::string& metric, double value, Interval interval) {
-    figures[metric] = value;
-    figures[metric + "_interval"] = {interval.low, interval.high};
-  }
+  static std::size_t decision_of(const Choice& choice) { return choice.index; }
+  static std::string decision_of(const Answer& answer) { return answer.text; }
 
-  static OrderedJson figures_of(const ClozeMetrics& metrics) {
+  template <class Metrics>
+  static OrderedJson figures_of(const Metrics& metrics) {
     OrderedJson figures{{"count", metrics.count}};
-    add(figures, "accuracy", metrics.accuracy, metrics.accuracy_interval);
-    return figures;
-  }
-
-  static OrderedJson figures_of(const SpanMetrics& metrics) {
-    OrderedJson figures{{"count", metrics.count}};
-    add(figures, "exact", metrics.exact, metrics.exact_interval);
-    add(figures, "f1", metrics.f1, metrics.f1_interval);
+    for (const Measure& measure : metrics.measures()) {
+      figures[measure.name] = measure.value;
+      figures[measure.name + "_interval"] = {measure.interval.low, measure.interval.high};
+    }
     return figures;
   }
 
   template <class Example>
-  OrderedJson score_model(const std::vector<Example>& examples, ProgressBar& bar) const {
-    const auto pipeline = flags.load<Example>(bar);
-    naming_file(data.data, [&] { pipeline.check(examples); });
-    const auto results = pipeline.predict(examples, {.on_progress = bar.callback()});
-    mention_cut_questions(results, bar);
-    const auto metrics = pipeline.score(examples, results);
-    if constexpr (std::is_same_v<Example, SpanExample>) {
-      if (metrics.unanswerable > 0 && !pipeline.settings().at("no_answer").template get<bool>()) {
-        bar.say(concat("note: ", metrics.unanswerable, " of ", metrics.count,
+  auto decide(const DataSet<Example>& set, ProgressBar& bar) {
+    if (!predictions.empty()) return read_decisions(set.examples, predictions);
+    bool may_abstain = false;
+    predictor.on_loaded = [&](const Json& settings) {
+      may_abstain = may_abstain || settings.value("no_answer", false);
+    };
+    decltype(read_decisions(set.examples, predictions)) decisions;
+    for (const auto& result : predictor.predict(set, data, bar)) decisions.push_back(decision_of(result));
+    if constexpr (task_of<Example> == Task::span) {
+      if (const std::size_t count = detail::count_unanswerable(set.examples); count > 0 && !may_abstain) {
+        bar.say(concat("note: ", count, " of ", set.examples.size(),
                        " questions have no answer, but the model may not abstain; --no-answer on lets it"));
       }
     }
-    return figures_of(metrics);
+    return decisions;
   }
 
   template <class Example>
-  OrderedJson score_predictions(const std::vector<Example>& examples, ProgressBar& bar) const {
-    const auto [metrics, missing, unknown] = score_file(examples, predictions);
+  OrderedJson score_all(const DataSet<Example>& set, ProgressBar& bar) {
+    if (baseline.empty()) return figures_of(score(set.examples, decide(set, bar)));
+    const auto before = read_decisions(set.examples, baseline);
+    const auto after = decide(set, bar);
+    const auto metrics = score(set.examples, after);
+    OrderedJson figures = figures_of(metrics);
+    const std::vector<Measure> old_measures = score(set.examples, before).measures();
+    for (std::size_t i = 0; const Measure& measure : metrics.measures()) {
+      const Measure& old = old_measures[i++];
+      figures[measure.name + "_change"] = measure.value - old.value;
+      figures[measure.name + "_p"] = paired_test(measure.each, old.each);
+    }
+    figures["differing"] = 100 *
+                           std::inner_product(after.begin(), after.end(), before.begin(), 0.0, std::plus{},
+                                              std::not_equal_to{}) /
+                           after.size();
+    return figures;
+  }
+
+  template <class Example>
+  OrderedJson score_those_predicted(const DataSet<Example>& set, ProgressBar& bar) const {
+    const auto [metrics, missing, unknown] = score_file(set.examples, predictions);
     OrderedJson figures = figures_of(metrics);
     if (missing > 0) {
       figures["missing"] = missing;
-      bar.say(concat("note: ", missing, " of ", examples.size(),
+      bar.say(concat("note: ", missing, " of ", set.examples.size(),
                      " examples have no prediction, and are not scored"));
     }
     if (unknown > 0) bar.say(concat("note: ", unknown, " predictions match no example"));
@@ -94,8 +114,14 @@ struct Eval {
       if (!figures.contains(metric)) continue;
       const OrderedJson& interval = figures[metric + "_interval"];
       std::cout << std::left << std::setw(10) << metric << decimals(figures[metric], 2) << "  (95 % interval "
-                << decimals(interval[0], 2) << " to " << decimals(interval[1], 2) << ")\n";
+                << decimals(interval[0], 2) << " to " << decimals(interval[1], 2) << ")";
+      if (!baseline.empty())
+        std::cout << "  " << signed_points(figures[metric + "_change"])
+                  << " from the baseline, p = " << decimals(figures[metric + "_p"], 3);
+      std::cout << '\n';
     }
+    if (!baseline.empty())
+      std::cout << "differing " << decimals(figures["differing"], 2) << " % of the answers\n";
   }
 };
 

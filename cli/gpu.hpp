@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "cluster.hpp"
 #include "legere/legere.hpp"
 
 namespace legere::cli {
@@ -28,7 +29,13 @@ inline std::optional<std::string> gpu_problem(Precision precision, const std::op
 /// Only where gpu_problem has found none.
 inline AnyBackend gpu_backend([[maybe_unused]] Precision precision, [[maybe_unused]] int token_budget) {
 #ifdef LEGERE_WITH_CUDA
-  return {[=] { return gpu::open(precision, std::nullopt, token_budget); }};
+  std::optional<int> index;
+  if (ranks.count_on_machine() > 1) {
+    // A scheduler may show each rank only its own GPU.
+    const std::size_t cards = survey_gpus().cards.size();
+    index = ranks.index_on_machine() % static_cast<int>(cards);
+  }
+  return {[=] { return gpu::open(precision, index, token_budget); }};
 #else
   return {};
 #endif

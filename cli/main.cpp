@@ -1,13 +1,16 @@
 // The legere program. Results go to standard output and all else to standard error.
 // Exit codes: 0 done, 1 failed, 2 wrong usage.
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <iostream>
 #include <new>
 #include <tuple>
 
+#include "ablate.hpp"
 #include "ask.hpp"
 #include "augment.hpp"
 #include "choose.hpp"
+#include "ensemble.hpp"
 #include "eval.hpp"
 #include "info.hpp"
 #include "predict.hpp"
@@ -28,7 +31,8 @@ void add_command(CLI::App& app, Command& command) {
 }
 
 int complain(int exit_code, const std::string& message) {
-  std::cerr << "legere: " << one_line(message) << '\n';
+  const std::string rank = ranks.count() > 1 ? concat("rank ", ranks.index(), ": ") : "";
+  std::cerr << concat("legere: ", rank, one_line(message), "\n");
   return exit_code;
 }
 
@@ -37,15 +41,16 @@ int run(int argc, char** argv) {
                "legere");
   app.set_version_flag("--version", LEGERE_VERSION);
   app.require_subcommand(0, 1);
-  std::tuple<Ask, Choose, Predict, Eval, Train, Augment, Tokenize, Info> commands;
+  std::tuple<Ask, Choose, Predict, Eval, Combine, Train, Ablate, Augment, Tokenize, Info> commands;
   std::apply([&](auto&... command) { (add_command(app, command), ...); }, commands);
   try {
+    join_cluster();
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) {
       std::cerr << app.help();
       return 2;
     }
-    return std::cout.flush() ? 0 : complain(1, "cannot write to standard output");
+    return ranks.index() > 0 || std::cout.flush() ? 0 : complain(1, "cannot write to standard output");
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
@@ -64,5 +69,8 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   std::ios::sync_with_stdio(false);
-  return legere::cli::run(argc, argv);
+  std::signal(SIGXFSZ, SIG_IGN);  // A file that grows past its limit is then an error like a full disk.
+  const int exit_code = legere::cli::run(argc, argv);
+  if (exit_code == 0) legere::cli::leave_cluster();
+  return exit_code;
 }

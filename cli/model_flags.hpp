@@ -2,27 +2,17 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
-#include <map>
 #include <optional>
 #include <string>
 #include <type_traits>
 #include <vector>
 
+#include "flags.hpp"
 #include "gpu.hpp"
-#include "legere/legere.hpp"
+#include "policy_flags.hpp"
 #include "terminal.hpp"
 
 namespace legere::cli {
-
-/// Flags that cannot go together. The exit code is that of any wrong usage.
-class UsageError : public Error {
- public:
-  using Error::Error;
-};
-
-inline CLI::Validator whole_number_from(int least) {
-  return CLI::Range(least, std::numeric_limits<int>::max()).description("");
-}
 
 struct DeviceFlags {
   std::string device = "auto";
@@ -59,12 +49,16 @@ struct DeviceFlags {
 };
 
 template <class Example>
-using PipelineFor =
-    std::conditional_t<std::is_same_v<Example, SpanExample>, AnySpanPipeline, AnyClozePipeline>;
+constexpr Task task_of = std::is_same_v<Example, SpanExample> ? Task::span : Task::cloze;
+
+template <class Example>
+using PipelineFor = std::conditional_t<task_of<Example> == Task::span, AnySpanPipeline, AnyClozePipeline>;
+
+template <class Example>
+using ResultsFor = std::vector<typename PipelineFor<Example>::Result>;
 
 /// An empty or unset flag leaves the choice to the saved model, and then to the default.
 struct ModelFlags {
-  std::string model;
   DeviceFlags device;
   std::string head;
   std::string long_input;
@@ -73,15 +67,10 @@ struct ModelFlags {
   std::optional<int> max_answer_length;
   std::string no_answer;
   std::string whole_words;
-  std::string loss;
-  std::string optimizer{DefaultOptimizer::name};
-  double weight_decay = 0;
+  PolicyFlags policies;
+  bool ignores_saved_lengths = false;
 
-  /// Returns the option --model.
-  CLI::Option* add_to(CLI::App& command) {
-    CLI::Option* model_option =
-        command.add_option("--model", model, "A checkpoint folder, or a Hugging Face id")
-            ->capture_default_str();
+  void add_to(CLI::App& command) {
     const auto add = [&](auto&&... arguments) {
       return command.add_option(arguments...)
           ->group("Reading (a model that legere saved brings its own defaults)");
@@ -103,33 +92,38 @@ struct ModelFlags {
     add("--whole-words", whole_words, "Whether spans keep to word boundaries (default: on)")
         ->check(CLI::IsMember({"on", "off"}));
     device.add_to(command);
-    return model_option;
   }
 
+  /// Opens the checkpoint, so that a wrong name or pairing is refused before any model has run.
   template <class Example>
-  PipelineFor<Example> load(ProgressBar& bar) const {
-    constexpr Task task = std::is_same_v<Example, SpanExample> ? Task::span : Task::cloze;
+  Checkpoint open(const std::string& model, ProgressBar& bar) const {
+    constexpr Task task = task_of<Example>;
     if (!head.empty() && (head == Span::name) != (task == Task::span)) {
       throw UsageError(concat("--head ", head, " does not suit the ", name_of(task), " task"));
     }
     device.backend();  // A device that cannot be had is refused before any download.
-    const Checkpoint checkpoint = PipelineFor<Example>::open_checkpoint(model, {bar.callback()});
-    const AnyBackend backend = device.backend(AutoEncoder::describe(checkpoint.config).shape);
+    return PipelineFor<Example>::open_checkpoint(model, {bar.callback()});
+  }
+
+  template <class Example>
+  PipelineFor<Example> load(const Checkpoint& checkpoint, const LoadOptions& options = {}) const {
+    constexpr Task task = task_of<Example>;
+    const nn::Architecture architecture = AutoEncoder::describe(checkpoint.config);
     const auto chosen_head = [&] {
       if constexpr (task == Task::span) {
         return AnySpanHead::of(Span{max_answer_length, on_or_off(no_answer), on_or_off(whole_words)});
       } else {
-        return head.empty() ? own_cloze_head(checkpoint) : *ClozeHeads::find(head);
+        return *ClozeHeads::find(head.empty() ? own_cloze_head(checkpoint).name : head, policies);
       }
     }();
-    const AnyLoss chosen_loss = loss.empty() ? default_loss(chosen_head.decision) : *Losses::find(loss);
-    const AnyLongInput chosen_long_input = find_long_input(task, checkpoint);
-    if (const auto problem = pairing_problem(task, chosen_head, chosen_loss, chosen_long_input))
+    const AnyLoss loss =
+        policies.loss.empty() ? default_loss(chosen_head.decision) : *Losses::find(policies.loss, policies);
+    const AnyLongInput chosen_long_input = find_long_input(task, checkpoint, architecture);
+    if (const auto problem = pairing_problem(task, chosen_head, loss, chosen_long_input))
       throw UsageError(*problem);
-    const auto chosen_optimizer =
-        Optimizers::find(optimizer, [&](auto& policy) { policy.weight_decay = weight_decay; });
-    return PipelineFor<Example>::load(checkpoint, chosen_head, chosen_loss, *chosen_optimizer,
-                                      chosen_long_input, backend);
+    return PipelineFor<Example>::load(checkpoint, chosen_head, loss,
+                                      *Optimizers::find(policies.optimizer, policies), chosen_long_input,
+                                      device.backend(architecture.shape), options);
   }
 
  private:
@@ -137,42 +131,21 @@ struct ModelFlags {
     return flag.empty() ? std::nullopt : std::optional(flag == "on");
   }
 
-  AnyLongInput find_long_input(Task task, const Checkpoint& checkpoint) const {
+  AnyLongInput find_long_input(Task task, const Checkpoint& checkpoint,
+                               const nn::Architecture& architecture) const {
     const std::string usual(task == Task::span ? DefaultLongInput<Span>::name
                                                : DefaultLongInput<Discriminator>::name);
     const std::string name =
         long_input.empty() ? checkpoint.settings_for(task).get("long_input", usual) : long_input;
-    std::optional<AnyLongInput> policy = LongInputs::find(name);
+    std::optional<AnyLongInput> policy = LongInputs::find(name, policies);
     require(policy.has_value(), checkpoint.settings.source(), ": the long-input policy \"", name,
             "\" is not built in; give --long-input");
-    policy->max_length = max_length;
+    policy->max_length =
+        ignores_saved_lengths ? max_length.value_or(usual_max_length(architecture)) : max_length;
     if (!policy->overlap) policy->overlap = overlap;
+    if (!policy->overlap && ignores_saved_lengths) policy->overlap = usual_overlap(task, *policy->max_length);
     return *policy;
   }
 };
-
-/// The flags that name a data set.
-struct DataFlags {
-  std::string data;
-  std::string documents;
-
-  void add_to(CLI::App& command) {
-    command.add_option("--data", data, "ReCAM, SQuAD or Doc2Dial, plain or gzipped; - is standard input")
-        ->required();
-    command.add_option("--docs", documents, "The documents of Doc2Dial's dialogues");
-  }
-
-  Examples read() const { return read_examples(data, documents); }
-};
-
-/// Runs a check of a file's examples, putting the file's name in front of what it finds.
-template <class Check>
-void naming_file(const std::string& file, const Check& check) {
-  try {
-    check();
-  } catch (const Error& error) {
-    fail(file, ": ", error.what());
-  }
-}
 
 }  // namespace legere::cli

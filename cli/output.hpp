@@ -1,4 +1,4 @@
-// Results as JSON lines, and where they are written.
+// Where results are written, and in which format.
 #pragma once
 
 #include <filesystem>
@@ -7,41 +7,10 @@
 #include <string>
 #include <utility>
 
-#include "legere/legere.hpp"
+#include "flags.hpp"
 #include "terminal.hpp"
 
 namespace legere::cli {
-
-using OrderedJson = nlohmann::ordered_json;
-
-inline OrderedJson to_json(const Candidate& span) {
-  return {{"answer", span.text},
-          {"start", span.start},
-          {"end", span.end},
-          {"score", span.score},
-          {"confidence", span.confidence}};
-}
-
-inline OrderedJson prediction_line(const std::string& id, const Answer& answer, int top_k) {
-  OrderedJson line{{"id", id}};
-  line.update(to_json(answer));
-  if (top_k > 1) {
-    line["spans"] = OrderedJson::array();
-    for (const Candidate& span : answer.spans) line["spans"].push_back(to_json(span));
-  }
-  if (answer.question_cut) line["question_cut"] = true;
-  return line;
-}
-
-inline OrderedJson prediction_line(const std::string& id, const Choice& choice, int /*top_k*/) {
-  OrderedJson line{{"id", id},
-                   {"choice", choice.index},
-                   {"option", choice.option},
-                   {"logits", choice.logits},
-                   {"probabilities", choice.probabilities}};
-  if (choice.question_cut) line["question_cut"] = true;
-  return line;
-}
 
 template <class Results>
 void mention_cut_questions(const Results& results, ProgressBar& bar) {
@@ -54,12 +23,18 @@ void mention_cut_questions(const Results& results, ProgressBar& bar) {
 class Destination {
  public:
   /// Fails now, and not after the work, if the file cannot be written.
-  explicit Destination(std::filesystem::path path) : path_(std::move(path)) {
+  Destination(std::filesystem::path path, const std::vector<std::string>& inputs) : path_(std::move(path)) {
+    for (const std::string& input : inputs) {
+      std::error_code absent;
+      if (!is_stream() && std::filesystem::equivalent(path_, input, absent))
+        throw UsageError(path_.string() + ": --out would overwrite the input");
+    }
     require(!std::filesystem::is_directory(path_), path_.string(), ": is a folder");
-    if (!is_stream()) const AtomicFile trial(path_);
+    if (ranks.index() == 0 && !is_stream()) const AtomicFile trial(path_);
   }
 
   void write(const std::string& text) const {
+    if (ranks.index() > 0) return;
     if (path_ == "-") {
       std::cout << text;
     } else if (is_stream()) {
@@ -78,6 +53,27 @@ class Destination {
   }
 
   std::filesystem::path path_;
+};
+
+struct OutputFlags {
+  std::string out = "-";
+  PredictionFormat format = PredictionFormat::jsonl;
+  int top_k = 1;
+
+  void add_to(CLI::App& command) {
+    command.add_option("--out", out, "The file to write (default: standard output)");
+    add_choice(command, "--format", format, std::array{"jsonl", "squad", "dialdoc", "recam"},
+               "legere's own lines, or a submission");
+    command.add_option("--top-k", top_k, "Also list this many spans for each question")
+        ->check(whole_number_from(1));
+  }
+
+  /// Checks all that it can before it calls `predict` for the results.
+  template <class Example, class Predict>
+  void write(const DataSet<Example>& set, const Destination& destination, const Predict& predict) const {
+    as_usage([&] { require_format(set.examples, format); });
+    destination.write(predictions_as_text(set.examples, predict(), format, top_k));
+  }
 };
 
 }  // namespace legere::cli

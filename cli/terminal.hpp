@@ -14,6 +14,7 @@
 #include <string_view>
 #include <utility>
 
+#include "cluster.hpp"
 #include "legere/core/error.hpp"
 #include "legere/core/progress.hpp"
 
@@ -21,6 +22,16 @@ namespace legere::cli {
 
 inline std::string decimals(double value, int places) {
   return concat(std::fixed, std::setprecision(places), value);
+}
+
+inline std::string signed_points(double value) {
+  return concat(std::showpos, std::fixed, std::setprecision(2), value);
+}
+
+inline std::string duration(double seconds) {
+  const auto whole = static_cast<long>(std::lround(seconds));
+  if (whole >= 3600) return concat(whole / 3600, " h ", whole % 3600 / 60, " min");
+  return whole >= 60 ? concat(whole / 60, " min ", whole % 60, " s") : concat(whole, " s");
 }
 
 /// Control characters become spaces, so that a text stays on its line and cannot steer the terminal.
@@ -51,6 +62,7 @@ class ProgressBar {
 
   /// A line that stays, above the bar.
   void say(const std::string& line) {
+    if (ranks.index() > 0) return;
     erase();
     std::cerr << one_line(line) << '\n';
   }
@@ -63,20 +75,16 @@ class ProgressBar {
     std::uint64_t done = 0;
   };
 
-  static std::string duration(double seconds) {
-    const auto whole = static_cast<long>(std::lround(seconds));
-    if (whole >= 3600) return concat(whole / 3600, " h ", whole % 3600 / 60, " min");
-    return whole >= 60 ? concat(whole / 60, " min ", whole % 60, " s") : concat(whole, " s");
-  }
-
   static std::string count(const Progress& p) {
     const int shift = p.unit == Progress::Unit::bytes ? 20 : 0;
     return concat(p.done >> shift, p.total > 0 ? concat("/", p.total >> shift) : "", shift > 0 ? " MiB" : "");
   }
 
   void show(const Progress& p) {
+    if (ranks.index() > 0) return;
     const Clock::time_point now = Clock::now();
-    if (p.done == 0 || !starts_.contains(p.stage)) starts_[p.stage] = {now, p.done};
+    if (p.done == 0 || !starts_.contains(p.stage) || p.done < starts_[p.stage].done)
+      starts_[p.stage] = {now, p.done};
     const Start& start = starts_[p.stage];
     const double elapsed = std::chrono::duration<double>(now - start.time).count();
     const bool finished = p.done == p.total;

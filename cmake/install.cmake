@@ -17,3 +17,6 @@ install(FILES LICENSE TYPE DOC)
 if(TARGET legere)
   install(TARGETS legere)
 endif()
+if(TARGET legere_mpi_plugin)
+  install(TARGETS legere_mpi_plugin LIBRARY DESTINATION ${CMAKE_INSTALL_BINDIR})  # Where the program looks.
+endif()

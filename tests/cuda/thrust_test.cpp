@@ -29,6 +29,7 @@ class OpenMpDevice final : public gpu::ThrustDevice<OpenMpQueue> {
   explicit OpenMpDevice(std::shared_ptr<const Device> rest) : ThrustDevice({}), rest_(std::move(rest)) {}
 
   const DeviceInfo& info() const override { return rest_->info(); }
+  Index free_memory() const override { return rest_->free_memory(); }
   void upload(Tensor host, Tensor to) const override { copy(host, to); }
   void download(Tensor from, Tensor host) const override { copy(from, host); }
   Operand pack(const OwnedTensor& weight) const override { return rest_->pack(weight); }

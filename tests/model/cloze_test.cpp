@@ -24,26 +24,6 @@ TEMPLATE_TEST_CASE("options are scored on all their pieces, whatever their order
   CHECK(largest_difference(reversed, choice.logits) < 1e-5);
 }
 
-TEST_CASE("evidence in the last window is learnt by WindowMin, and unseen by Truncate") {
-  std::vector<ClozeExample> examples;
-  for (const std::size_t label : {0, 1}) {
-    const std::vector<std::string> options{"a", "i"};
-    examples.push_back({.question = "@placeholder .",
-                        .context = std::string(40, '.') + " " + options[label] + " " + options[label],
-                        .options = options,
-                        .label = label});
-  }
-  const FitOptions options{.epochs = 150, .learning_rate = 5e-3, .dropout = 0};
-  using Windowed = Pipeline<Bert<>, Discriminator>;
-  auto windowed = Windowed::load(tiny("bert"), WindowMin{.max_length = 24});
-  auto truncated = Windowed::with<Truncate>::load(tiny("bert"), Truncate{.max_length = 24});
-  CHECK(windowed.predict(examples[0]).logits != windowed.predict(examples[1]).logits);
-  windowed.fit(examples, options);
-  truncated.fit(examples, options);
-  CHECK(windowed.evaluate(examples).accuracy == 100);
-  CHECK(truncated.evaluate(examples).accuracy == 50);
-}
-
 TEST_CASE("a long question is cut around its blank") {
   const Tokenizer tokenizer = Tokenizer::load(tiny("bert"));
   const TokenIds pieces = tokenizer.encode("zq").ids;

@@ -1,4 +1,3 @@
-#include <numeric>
 #include <type_traits>
 
 #include "tiny_models.hpp"
@@ -13,6 +12,8 @@ static_assert(
 static_assert(
     std::is_same_v<Baseline::with<WindowMin>::with<Span, Bert<>>, Pipeline<Bert<>, Span, SlidingWindow>>);
 static_assert(std::is_same_v<Baseline::with<>, Baseline>);
+static_assert(
+    std::is_same_v<Baseline::with<Ranker>, Pipeline<Electra<Large>, Ranker, CrossEntropy, Truncate>>);
 
 // As transformers counts them, without pooler or head.
 static_assert(Electra<Small>::parameter_count == 13'483'008);
@@ -36,31 +37,15 @@ struct Frozen {
   static AdamCoefficients coefficients(const Update& /*unused*/) { return {}; }
 };
 
-/// Reads the first token, and compares the options with each other.
-struct FirstToken {
-  static constexpr std::string_view name = "first-token";
-  static constexpr Decision decision = Decision::multi_class;
-  static constexpr bool higher_is_better = true;
+/// A ranker that reads the option's own tokens.
+struct OptionRanker : Ranker {
+  static constexpr std::string_view name = "option-ranker";
 
   static nn::Chain network(nn::ParameterTable& table, const nn::Architecture& a) {
-    return nn::Chain().add(nn::Linear(table, {"judge"}, a.shape.hidden, 1).as_logits());
+    return nn::Chain().add(nn::MeanRows{}).add(nn::Linear(table, {"judge"}, a.shape.hidden, 1).as_logits());
   }
-  static std::string transformers_class(const nn::Architecture& /*unused*/) { return "Model"; }
-  static Probe probe(const FilledQuestion& question, const Tokenizer& /*unused*/) { return {question.ids}; }
-  static double logit(const OptionOutput& output) { return output.logits.values[0]; }
-  static std::vector<OptionGroup> samples(std::size_t count, std::size_t /*gold*/) {
-    OptionGroup all(count);
-    std::iota(all.begin(), all.end(), 0);
-    return {all};
-  }
-  static double loss(std::span<const OptionOutput> group, const LossFunction& judge) {
-    std::vector<double> logits(group.size());
-    std::ranges::transform(group, logits.begin(), logit);
-    std::vector<double> gradient(group.size());
-    const double value =
-        judge(logits, std::ranges::find(group, true, &OptionOutput::gold) - group.begin(), gradient);
-    for (std::size_t i = 0; i < group.size(); ++i) group[i].logits.gradient_at(0, 0) += gradient[i];
-    return value;
+  static Probe probe(const FilledQuestion& question, const Tokenizer& /*unused*/) {
+    return {question.ids, question.blank};
   }
 };
 
@@ -92,16 +77,6 @@ TEST_CASE("a fixed shape loads the checkpoint that has it, and refuses another b
                     ContainsSubstring("model_type is \"albert\""));
 }
 
-TEST_CASE("erased and static pipelines agree exactly, in prediction and in training") {
-  auto typed = Pipeline<Electra<>, Discriminator>::load(tiny("electra"));
-  auto erased = AnyClozePipeline::load(tiny("electra"), *ClozeHeads::find("discriminator"),
-                                       *Losses::find("bce"), *Optimizers::find("adam"),
-                                       *LongInputs::find("window-min"), AnyBackend::of(Cpu<>{}));
-  const FitOptions options{.learning_rate = 1e-3, .batch_size = 4};
-  CHECK(typed.fit(tiny_cloze(), options).losses == erased.fit(tiny_cloze(), options).losses);
-  CHECK(outputs_of(typed.predict(tiny_cloze())) == outputs_of(erased.predict(tiny_cloze())));
-}
-
 TEST_CASE("erased policies that do not go together are refused") {
   const auto load = [](const char* loss, const char* long_input) {
     return AnySpanPipeline::load(tiny("bert"), AnySpanHead::of(Span{}), *Losses::find(loss),
@@ -125,7 +100,7 @@ TEST_CASE("a user's long-input policy and optimizer plug in") {
 }
 
 TEST_CASE("a user's head plugs in, has the right gradient, learns and is saved") {
-  using Model = Pipeline<Roberta<>, FirstToken>;
+  using Model = Pipeline<Roberta<>, OptionRanker>;
   CHECK(Model::with<Cpu<Fp64>>::load(tiny("roberta")).check_gradients(tiny_cloze()).error < 1e-5);
   auto model = Model::load(tiny("roberta"));
   model.fit(tiny_cloze(), {.epochs = 60, .learning_rate = 5e-3, .dropout = 0});

@@ -52,10 +52,9 @@ TEST_CASE("every token's span logits are within 1e-4 of transformers'") {
   const std::size_t room = 72 - Sequence::pair(tokenizer.pair_template(), question, {}).ids.size();
   const std::vector sequences{Sequence::pair(tokenizer.pair_template(), question,
                                              slice(tokenizer.encode(example.context).ids, {0, room}))};
-  std::vector<double> found;
-  network.runner().forward(sequences, {}, [&](std::span<const Logits> logits) {
-    found.assign(logits[0].values.begin(), logits[0].values.end());
-  });
+  BatchLogits logits = network.runner().start(sequences, {});
+  logits.fetch();
+  const std::span<const double> found = logits.by_sequence(false).front().values;
   CHECK(largest_difference(
             found, Expected{Weights::open(tiny(family) / "expected"), "span"}["first_window_logits"]) < 1e-4);
 }

@@ -166,6 +166,29 @@ TEST_CASE("text that is not UTF-8 is refused with its example's id") {
       "example \"q7\": the text is not UTF-8 at byte 3");
 }
 
+TEST_CASE("a passage is prepared once in any order of its questions, and let go after the last") {
+  const std::vector<SpanExample> examples{{.context = "a"}, {.context = "b"}, {.context = "a"}};
+  Passages<int> passages{std::span(examples)};
+  int made = 0;
+  const auto get = [&](std::size_t i) { return passages.get(examples[i].context, [&] { return ++made; }); };
+  const std::weak_ptr<const int> first = get(0);
+  CHECK(*get(1) == 2);
+  CHECK(*get(2) == 1);
+  CHECK(first.expired());
+}
+
+TEST_CASE("examples that are tokenized ahead, on another thread, get their own answers") {
+  const std::vector<SpanExample> few = tiny_span();
+  std::vector<SpanExample> many;
+  for (std::size_t i = 0; i < 60; ++i) {
+    many.push_back(few[i % few.size()]);
+    many.back().context = std::string(4000 + i, ' ') + many.back().context.str();
+  }
+  const auto model = load_tiny<Span>(tiny("bert"), Cpu<Fp64>{2});
+  const std::vector<Answer> together = model.predict(many);
+  for (std::size_t i = 0; i < many.size(); ++i) CHECK(together[i].bytes == model.predict(many[i]).bytes);
+}
+
 TEST_CASE("one pipeline serves eight threads with the serial results") {
   const auto reader = Pipeline<Bert<>, Span>::load(tiny("bert"));
   const std::vector<SpanExample> examples = tiny_span();

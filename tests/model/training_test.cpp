@@ -30,17 +30,28 @@ TEST_CASE("with dropout on, a batch's gradient is the same however it is split o
                         AnyHead::of(Discriminator{}), Cpu<Fp64>{}.open());
   const ClozeTask task(AnyClozeHead::of(Discriminator{}), AnyLongInput::of(WindowMin{}), network);
   const TrainingSet set = task.training_set(tiny_cloze(), Bce::evaluate);
-  REQUIRE(set.size == 6);
+  REQUIRE(set.size() == 6);
   const auto gradient = [&](const std::vector<std::vector<std::size_t>>& parts) {
     Learner learner = network.learner({});
-    for (const auto& part : parts) learner.accumulate(set, part, nn::Noise{RandomKey{3}});
-    std::vector<double> mean = detail::download(network.device(), learner.parameters().gradients());
-    for (double& value : mean) value /= static_cast<double>(parts.size());
-    return mean;
+    std::size_t samples = 0;
+    for (const auto& part : parts) samples += part.size();
+    for (const auto& part : parts) learner.accumulate(set, part, 1.0 / samples, nn::Noise{RandomKey{3}});
+    return detail::download(network.device(), learner.parameters().gradients());
   };
   const std::vector<double> whole = gradient({{0, 1, 2, 3, 4, 5}});
   CHECK(distance(whole) > 0.1);
   CHECK(largest_difference(gradient({{5, 0}, {3, 1}, {2, 4}}), whole) < 1e-12);
+
+  // A batch of 32, as four of eight, and in uneven parts.
+  const auto in_parts = [&](const std::vector<std::size_t>& sizes) {
+    std::vector<std::vector<std::size_t>> parts;
+    for (std::size_t next = 0; const std::size_t size : sizes) {
+      for (auto& number : parts.emplace_back(size)) number = next++ % 6;
+    }
+    return gradient(parts);
+  };
+  CHECK(largest_difference(in_parts({8, 8, 8, 8}), in_parts({32})) < 1e-12);
+  CHECK(largest_difference(in_parts({1, 18, 13}), in_parts({32})) < 1e-12);
 
   // Far more tokens than one micro-batch holds.
   std::vector<std::size_t> repeated(120);
@@ -97,11 +108,31 @@ TEST_CASE("RecAdam's steps are those of its three lines, worked one after anothe
 }
 
 TEST_CASE("RecAdam's annealing follows the run's length unless it is given") {
-  CHECK_THAT((RecAdam{.t0 = 500, .k = 0.01}.task_weight({.step = 250})), WithinAbs(0.075858, 1e-6));
+  for (const auto& [step, weight] : {std::pair{1, 0.006760},
+                                     {100, 0.017986},
+                                     {250, 0.075858},
+                                     {500, 0.5},
+                                     {750, 0.924142},
+                                     {1000, 0.993307}}) {
+    CHECK_THAT((RecAdam{.t0 = 500, .k = 0.01}.task_weight({.step = step})), WithinAbs(weight, 1e-6));
+    CHECK_THAT(RecAdam{}.task_weight({.step = step, .total_steps = 2500}), WithinAbs(weight, 1e-6));
+  }
   CHECK_THAT(RecAdam{}.task_weight({.step = 30, .total_steps = 100}), WithinAbs(0.924142, 1e-6));
   CHECK(RecAdam{.annealing = RecAdam::Annealing::linear}.task_weight({.step = 5, .total_steps = 100}) ==
         0.25);
   CHECK(RecAdam{.annealing = RecAdam::Annealing::constant}.task_weight({.total_steps = 100}) == 1);
+}
+
+TEST_CASE("RecAdam takes a learning rate and a gamma whose product is below 2, and no others") {
+  const auto pull = [](double rate, double gamma) {
+    return RecAdam{.gamma = gamma, .t0 = 1e9, .k = 1}
+        .coefficients({.learning_rate = rate, .peak_learning_rate = rate})
+        .pull;
+  };
+  CHECK_THAT(pull(1e-5, 5000), WithinAbs(0.05, 1e-12));
+  CHECK_THAT(pull(1e-5, 50000), WithinAbs(0.5, 1e-12));
+  CHECK_THAT(pull(5e-5, 5000), WithinAbs(0.25, 1e-12));
+  CHECK_THROWS_WITH(pull(5e-5, 50000), ContainsSubstring("RecAdam diverges"));
 }
 
 TEST_CASE("RecAdam holds pretrained tensors near their start, lets new ones go, and refuses to diverge") {
@@ -123,6 +154,9 @@ TEST_CASE("RecAdam holds pretrained tensors near their start, lets new ones go, 
   const std::string new_tensor = "discriminator_predictions.dense_prediction.bias";
   CHECK(moved(15000, old_tensor) < 0.3 * moved(0, old_tensor));
   CHECK_THAT(moved(15000, new_tensor), WithinRel(5e-4, 0.05));  // The sum of the ten learning rates.
+  std::string warning;
+  Pipeline<Bert<>, Span, RecAdam>::load(tiny("bert")).fit(tiny_span(), {.learning_rate = 3e-4, .on_warning = [&](const std::string& text) { warning = text; }});
+  CHECK_THAT(warning, ContainsSubstring("past their starting values"));
   CHECK_THROWS_WITH(moved(20000, old_tensor), ContainsSubstring("RecAdam diverges"));
 }
 

@@ -14,6 +14,9 @@ using Softmaxed = Pipeline<Bert<>, Discriminator, CrossEntropy>;  // "needs a bi
 using ClozeWindows = Pipeline<Bert<>, Span, WindowMin>;  // "A span head needs a span long-input policy"
 using SpanWindows = Pipeline<Bert<>, MaskedLm, SlidingWindow>;  // "A cloze head needs a cloze long-input policy"
 
+using FusedSpan = Pipeline<Bert<>, Span, UpperAttention>;  // "A span head needs a span long-input policy"
+static_assert(sizeof(Ensemble<Pipeline<Bert<>, Span>, Pipeline<Bert<>, Ranker>>) > 0);  // "must all be for cloze, or all for span"
+
 Bert<Shape{.layers = 2, .hidden = 10, .heads = 3, .feed_forward = 8}> odd;  // "heads must divide the hidden size"
 Bert<Shape{.hidden = 8}> partial;                        // "A shape needs positive layers"
 Roberta<Small> narrow;                                   // "Only ELECTRA and ALBERT can have an embedding size"

@@ -44,6 +44,13 @@ class Config {
     return static_cast<std::int64_t>(value);
   }
 
+  /// For legere's own files.
+  void require_format(int newest) const {
+    const auto format = size("format", newest);
+    require(format <= newest, source_, ": has format ", format,
+            ", from a newer legere; this one reads up to ", newest);
+  }
+
   double rate(const std::string& key, double fallback) const {
     const double value = get(key, fallback);
     require(value >= 0 && value < 1, source_, ": ", key, " must be at least 0 and below 1, not ", value);

@@ -85,8 +85,12 @@ inline std::filesystem::path find_weight_file(const std::filesystem::path& folde
 class Weights {
  public:
   static Weights open(const std::filesystem::path& folder) {
+    return open_file(detail::weight_files::find_weight_file(folder));
+  }
+
+  /// A weights file, or the index of several.
+  static Weights open_file(const std::filesystem::path& source) {
     namespace files = detail::weight_files;
-    const std::filesystem::path source = files::find_weight_file(folder);
     return Weights(
         {source, files::is_index(source) ? files::read_shards(source) : files::read_weight_file(source)});
   }

@@ -37,6 +37,7 @@ struct DeviceInfo {
   Index token_budget = 0;  ///< Tokens in a batch that keep the device busy without wasting memory.
   std::string products{};  ///< The library and kernel behind matrix products.
   std::string row_kernels{};
+  bool on_host = true;  ///< Its memory is the host's.
 };
 
 /// A weight matrix [outputs, inputs] in the form that the device multiplies by.
@@ -139,6 +140,8 @@ class Device {
 
   virtual const DeviceInfo& info() const = 0;
 
+  /// The bytes that could still be allocated.
+  virtual Index free_memory() const = 0;
   virtual Buffer allocate(Index bytes) const = 0;
   virtual void zero(Tensor tensor) const = 0;
   /// These three convert between floating-point types.

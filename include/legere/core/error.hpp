@@ -15,6 +15,12 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Training stopped because its caller asked it to.
+class Interrupted : public Error {
+ public:
+  explicit Interrupted(const std::string& message = "interrupted") : Error(message) {}
+};
+
 namespace detail {
 
 /// Anything that a stream can write. Erasing its type leaves one copy of the stream code for all messages.

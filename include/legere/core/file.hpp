@@ -51,6 +51,15 @@ inline std::filesystem::path temporary_sibling(const std::filesystem::path& path
   return path.parent_path() / concat(".", path.filename().string(), ".", std::random_device()(), ".partial");
 }
 
+/// Makes the names in a folder last through a loss of power. Some file systems cannot, which is no reason to
+/// fail.
+inline void sync_folder(const std::filesystem::path& folder) {
+  const int descriptor = open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
+}
+
 /// Writes under a temporary name. `commit` syncs and renames; without it the destination is untouched.
 class AtomicFile {
  public:
@@ -75,6 +84,7 @@ class AtomicFile {
         std::rename(temporary_.c_str(), path_.c_str()) != 0) {
       fail_with_errno(path_, "cannot write");
     }
+    sync_folder(path_.parent_path());
   }
 
  private:

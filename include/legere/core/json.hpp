@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -13,6 +14,19 @@
 namespace legere {
 
 using Json = nlohmann::json;
+using OrderedJson = nlohmann::ordered_json;
+
+/// `names` are those of the enumerators, in their order.
+template <class Names, class Enum>
+Json json_of(const Names& names, Enum value) {
+  return names.at(static_cast<std::size_t>(value));
+}
+
+/// Null for none.
+template <class T>
+Json json_of(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
 
 /// Runs `read`, turning the JSON library's complaints (a wrong type, a missing key) into an Error on
 /// `source`.

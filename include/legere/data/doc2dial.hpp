@@ -17,6 +17,7 @@
 #include "legere/core/error.hpp"
 #include "legere/core/json.hpp"
 #include "legere/core/utf8.hpp"
+#include "legere/data/dialogue.hpp"
 #include "legere/data/examples.hpp"
 #include "legere/data/records.hpp"
 #include "legere/data/strings.hpp"
@@ -68,7 +69,6 @@ class Doc2Dial {
 
  private:
   using Key = std::pair<std::string, std::string>;  // Domain and document id.
-  static constexpr std::size_t history_words = 100;
 
   struct Document {
     SharedText text{};
@@ -98,17 +98,6 @@ class Doc2Dial {
     return document;
   }
 
-  static std::string history(std::span<const Json> turns) {
-    std::vector<std::string> words;
-    for (auto turn = turns.rbegin(); turn != turns.rend() && words.size() < history_words; ++turn) {
-      append_words(words, text_field(*turn, {"role"}) + ": " + text_field(*turn, {"utterance"}),
-                   history_words);
-    }
-    std::string question;
-    for (const std::string& word : words) question.append(question.empty() ? "" : " ").append(word);
-    return question;
-  }
-
   static std::vector<GoldAnswer> grounding(const Json& references, const Document& document) {
     if (references.empty()) return {};
     TextRange range{std::string::npos, 0};
@@ -125,11 +114,12 @@ class Doc2Dial {
   static void read_turns(const std::string& id, const Json& list, const Document& document,
                          std::vector<SpanExample>& examples) {
     const std::span<const Json> turns = list.get_ref<const Json::array_t&>();
-    const auto role = [&](std::size_t turn) { return text_field(turns[turn], {"role"}); };
+    const std::vector<Turn> said = read_dialogue(list);
+    const auto role = [&](std::size_t turn) { return said[turn].role; };
     const auto add = [&](std::size_t turn) -> SpanExample& {
       return examples.emplace_back(
           SpanExample{.id = id + "_" + as_id(required_field(turns[turn], {"turn_id"})),
-                      .question = history(turns.first(turn + 1)),
+                      .question = dialogue_as_question(std::span(said).first(turn + 1)).text,
                       .context = document.text});
     };
     for (std::size_t turn = 0; turn < turns.size(); ++turn) {

@@ -65,11 +65,20 @@ struct GoldAnswer {
   friend bool operator==(const GoldAnswer&, const GoldAnswer&) = default;
 };
 
+struct Turn {
+  std::string role{};  ///< "user" or "agent", for a model trained on Doc2Dial.
+  std::string utterance{};
+
+  friend bool operator==(const Turn&, const Turn&) = default;
+};
+
 struct SpanExample {
   std::string id{};
   std::string question{};
   SharedText context{};
   std::optional<std::vector<GoldAnswer>> answers{};  ///< Absent: unlabelled. Empty: unanswerable.
+  /// Oldest turn first. A `question` beside it is the user's next turn.
+  std::vector<Turn> dialogue{};
 
   friend bool operator==(const SpanExample&, const SpanExample&) = default;
 };

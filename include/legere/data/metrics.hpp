@@ -23,10 +23,21 @@ struct Interval {
   double high = 0;
 };
 
+/// One metric under its name. Of a task's measures, the last is the one that models are chosen by.
+struct Measure {
+  std::string name{};
+  double value = 0;
+  Interval interval{};
+  std::vector<double> each{};
+};
+
 struct ClozeMetrics {
   std::size_t count = 0;
   double accuracy = 0;
   Interval accuracy_interval{};
+  std::vector<double> accuracy_each{};  ///< For each example, from 0 to 1.
+
+  std::vector<Measure> measures() const { return {{"accuracy", accuracy, accuracy_interval, accuracy_each}}; }
 };
 
 struct SpanMetrics {
@@ -35,7 +46,13 @@ struct SpanMetrics {
   double f1 = 0;
   Interval exact_interval{};
   Interval f1_interval{};
-  std::size_t unanswerable = 0;  ///< Examples whose label is "no answer".
+  std::size_t unanswerable = 0;      ///< Examples whose label is "no answer".
+  std::vector<double> exact_each{};  ///< For each example, from 0 to 1.
+  std::vector<double> f1_each{};
+
+  std::vector<Measure> measures() const {
+    return {{"exact", exact, exact_interval, exact_each}, {"f1", f1, f1_interval, f1_each}};
+  }
 };
 
 namespace detail {
@@ -98,8 +115,14 @@ inline SpanMetrics score_answers(std::span<const SpanExample> examples, std::spa
     }
     if (!has_gold && predicted.empty()) exact[i] = f1[i] = 1;
   }
-  return {examples.size(),         mean_percent(exact),  mean_percent(f1),
-          interval_percent(exact), interval_percent(f1), count_unanswerable(examples)};
+  return {examples.size(),
+          mean_percent(exact),
+          mean_percent(f1),
+          interval_percent(exact),
+          interval_percent(f1),
+          count_unanswerable(examples),
+          exact,
+          f1};
 }
 
 }  // namespace detail
@@ -125,7 +148,7 @@ inline ClozeMetrics score(std::span<const ClozeExample> examples, std::span<cons
     }
     right[i] = examples[i].label == choices[i] ? 1 : 0;
   }
-  return {examples.size(), detail::mean_percent(right), detail::interval_percent(right)};
+  return {examples.size(), detail::mean_percent(right), detail::interval_percent(right), right};
 }
 
 /// `answers[i]` answers `examples[i]`; "" is no answer. The rules are those of SQuAD 2.0 if any example is

@@ -90,16 +90,22 @@ inline ValuesById<std::size_t> read_choice_table(std::string_view file, std::str
   return predictions;
 }
 
-/// Pairs predictions with examples by id and hands the pairs to `score_pairs`.
-template <class Metrics, class Example, class Value, class Score>
-ScoredFile<Metrics> score_by_id(std::span<const Example> examples, const ValuesById<Value>& predictions,
-                                const Score& score_pairs) {
+template <class Example, class Value>
+struct Paired {
+  std::vector<Example> examples{};  ///< Those that have a prediction, in their order.
+  std::vector<Value> values{};
+  std::size_t unknown = 0;  ///< Predictions without an example.
+};
+
+template <class Example, class Value>
+Paired<Example, Value> pair_by_id(std::span<const Example> examples, const ValuesById<Value>& predictions) {
   require(!predictions.empty(), "holds no predictions");
-  std::vector<Value> values;
+  Paired<Example, Value> paired;
   // Ids in the examples' own order are clear even if they repeat.
   if (std::ranges::equal(examples, predictions, {}, &Example::id, &std::pair<std::string, Value>::first)) {
-    for (const auto& prediction : predictions) values.push_back(prediction.second);
-    return {.metrics = score_pairs(examples, values)};
+    paired.examples.assign(examples.begin(), examples.end());
+    for (const auto& prediction : predictions) paired.values.push_back(prediction.second);
+    return paired;
   }
 
   std::unordered_map<std::string_view, const Value*> by_id;
@@ -108,54 +114,86 @@ ScoredFile<Metrics> score_by_id(std::span<const Example> examples, const ValuesB
       fail("the id ", in_quotes(id), " has two different predictions");
     }
   }
-  std::vector<Example> matched;
   std::unordered_set<std::string_view> seen;
   for (const Example& example : examples) {
     const auto found = by_id.find(example.id);
     if (found == by_id.end()) continue;
     if (!seen.insert(example.id).second)
       fail("the id ", in_quotes(example.id), " fits more than one example");
-    matched.push_back(example);
-    values.push_back(*found->second);
+    paired.examples.push_back(example);
+    paired.values.push_back(*found->second);
   }
-  require(!matched.empty(), "no id is in the data: the predictions start with ",
+  require(!paired.values.empty(), "no id is in the data: the predictions start with ",
           in_quotes(predictions.front().first), ", the examples with ", in_quotes(examples.front().id));
-  return {score_pairs(matched, values), examples.size() - matched.size(), by_id.size() - matched.size()};
+  paired.unknown = by_id.size() - paired.values.size();
+  return paired;
+}
+
+template <class Example, class Value>
+std::vector<Value> one_for_each(std::span<const Example> examples, const ValuesById<Value>& predictions) {
+  Paired<Example, Value> paired = pair_by_id(examples, predictions);
+  const auto first_missing =
+      std::ranges::mismatch(examples, paired.examples, {}, &Example::id, &Example::id).in1;
+  if (first_missing == examples.end()) return std::move(paired.values);
+  fail(examples.size() - paired.values.size(), " of ", examples.size(),
+       " examples have no prediction; the first is ", in_quotes(first_missing->id));
+}
+
+/// The option chosen for each id, from a file of any format.
+inline ValuesById<std::size_t> read_by_id(std::span<const ClozeExample> /*task*/,
+                                          const std::filesystem::path& file) {
+  const std::string name = input_name(file);
+  const std::string text = read_text(file);
+  return trim(text).starts_with('{') || trim(text).starts_with('[')
+             ? read_json_predictions({name, text}, {"choice"}, as_index)
+             : read_choice_table(name, text);
+}
+
+/// Likewise, the answer's text.
+inline ValuesById<std::string> read_by_id(std::span<const SpanExample> /*task*/,
+                                          const std::filesystem::path& file) {
+  const std::string name = input_name(file);
+  const std::string text = read_text(file);
+  return read_json_predictions({name, text}, {"answer", "prediction_text"}, as_text);
+}
+
+template <class Metrics, class Example, class Score>
+ScoredFile<Metrics> score_by_id(std::span<const Example> examples, const std::filesystem::path& file,
+                                const Score& score_pairs) {
+  require_labels(examples);
+  const auto decisions = read_by_id(examples, file);
+  return reading_at(input_name(file), [&]() -> ScoredFile<Metrics> {
+    const auto paired = pair_by_id(examples, decisions);
+    return {score_pairs(paired.examples, paired.values), examples.size() - paired.examples.size(),
+            paired.unknown};
+  });
 }
 
 }  // namespace detail
 
 inline ScoredFile<ClozeMetrics> score_file(std::span<const ClozeExample> examples,
                                            const std::filesystem::path& predictions) {
-  require_labels(examples);
-  const std::string name = detail::input_name(predictions);
-  const std::string text = read_text(predictions);
-  const auto choices = trim(text).starts_with('{') || trim(text).starts_with('[')
-                           ? detail::read_json_predictions({name, text}, {"choice"}, detail::as_index)
-                           : detail::read_choice_table(name, text);
-  return detail::reading_at(name, [&] {
-    return detail::score_by_id<ClozeMetrics>(
-        examples, choices, [](std::span<const ClozeExample> matched, std::span<const std::size_t> values) {
-          return score(matched, values);
-        });
-  });
+  return detail::score_by_id<ClozeMetrics>(
+      examples, predictions,
+      [](const auto& matched, const auto& choices) { return score(matched, choices); });
 }
 
 inline ScoredFile<SpanMetrics> score_file(std::span<const SpanExample> examples,
                                           const std::filesystem::path& predictions) {
-  require_labels(examples);
-  const std::string name = detail::input_name(predictions);
-  const std::string text = read_text(predictions);
-  const auto answers =
-      detail::read_json_predictions({name, text}, {"answer", "prediction_text"}, detail::as_text);
   const bool version_2 =
       detail::count_unanswerable(examples) > 0;  // Of the data set, whichever part is scored.
-  return detail::reading_at(name, [&] {
-    return detail::score_by_id<SpanMetrics>(
-        examples, answers, [&](std::span<const SpanExample> matched, std::span<const std::string> values) {
-          return detail::score_answers(matched, values, version_2);
-        });
-  });
+  return detail::score_by_id<SpanMetrics>(examples, predictions,
+                                          [&](const auto& matched, const auto& answers) {
+                                            return detail::score_answers(matched, answers, version_2);
+                                          });
+}
+
+/// The option chosen, or the answer's text, for every example.
+template <class Example>
+auto read_decisions(const std::vector<Example>& examples, const std::filesystem::path& predictions) {
+  const auto decisions = detail::read_by_id(examples, predictions);
+  return detail::reading_at(detail::input_name(predictions),
+                            [&] { return detail::one_for_each(std::span(examples), decisions); });
 }
 
 }  // namespace legere

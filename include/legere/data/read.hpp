@@ -53,7 +53,8 @@ class ExampleCollector {
   /// SQuAD nests data > paragraphs > qas, and a file may start at any of those levels.
   void add_group(const Json& record) {
     std::optional<SharedText> context;
-    if (record.contains("question")) return add_question(record, record, context);
+    if (record.contains("question") || record.contains("dialogue"))
+      return add_question(record, record, context);
     if (record.contains("qas")) {
       for (const Json& question : list_field(record, "qas")) add_question(question, record, context);
       return;
@@ -72,7 +73,9 @@ class ExampleCollector {
   void add_question(const Json& record, const Json& paragraph, std::optional<SharedText>& context) {
     const std::string id = id_of(record, cloze_.size() + span_.size());
     reading_at("example " + in_quotes(id), [&] {
-      std::string question = text_field(record, {"question"});
+      const Json* turns = find_field(record, {"dialogue"});
+      const bool asks = turns == nullptr || find_field(record, {"question"}) != nullptr;
+      std::string question = asks ? text_field(record, {"question"}) : "";
       if (!context) context = passage(paragraph);
       if (has_options(record)) {
         std::vector<std::string> options = read_options(record);
@@ -80,6 +83,8 @@ class ExampleCollector {
         cloze_.push_back({id, std::move(question), *context, std::move(options), label});
       } else {
         span_.push_back({id, std::move(question), *context, read_answers(record)});
+        if (!asks || (turns != nullptr && is_dialogue(*turns)))
+          span_.back().dialogue = read_dialogue(list_field(record, "dialogue"));
       }
     });
   }

@@ -1,8 +1,10 @@
 // The head axis. A head is a few layers on the encoder's output, and the meaning of their logits.
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <functional>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,6 +20,16 @@ namespace legere {
 /// Options that share one loss.
 using OptionGroup = std::vector<std::size_t>;
 
+inline OptionGroup all_options(std::size_t count) {
+  OptionGroup all(count);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+inline std::size_t gold_among(std::span<const OptionOutput> group) {
+  return std::ranges::find(group, true, &OptionOutput::gold) - group.begin();
+}
+
 template <class T>
 concept Head =
     Named<T> && requires(const T& head, nn::ParameterTable& table, const nn::Architecture& architecture) {
@@ -27,6 +39,8 @@ concept Head =
       { head.transformers_class(architecture) } -> std::convertible_to<std::string>;
     };
 
+/// With a member `shares_longest_probe` that is true, training reads all options of a sample from the probe
+/// with the most rows, in one pass.
 template <class T>
 concept ClozeHead =
     Head<T> && requires(const T& head, const FilledQuestion& question, const Tokenizer& tokenizer,
@@ -53,12 +67,14 @@ struct AnyHead {
   Decision decision = Decision::multi_class;
   nn::HeadBuilder network{};
   std::function<std::string(const nn::Architecture&)> transformers_class{};
+  Json recorded = Json::object();
 
   template <Head H>
   static AnyHead of(const H& head) {
     return {std::string(head.name), head.decision,
             [head](auto& table, const auto& architecture) { return head.network(table, architecture); },
-            [head](const auto& architecture) { return head.transformers_class(architecture); }};
+            [head](const auto& architecture) { return head.transformers_class(architecture); },
+            record_of(head)};
   }
 };
 
@@ -68,15 +84,20 @@ struct AnyClozeHead : AnyHead {
   bool higher_is_better = true;
   std::function<std::vector<OptionGroup>(std::size_t, std::size_t)> samples{};
   std::function<double(std::span<const OptionOutput>, const LossFunction&)> loss{};
+  bool shares_longest_probe = false;
 
   template <ClozeHead H>
   static AnyClozeHead of(const H& head) {
-    return {AnyHead::of(head),
-            [head](const auto& question, const auto& tokenizer) { return head.probe(question, tokenizer); },
-            [head](const auto& output) { return head.logit(output); },
-            head.higher_is_better,
-            [head](std::size_t count, std::size_t gold) { return head.samples(count, gold); },
-            [head](auto group, const auto& loss) { return head.loss(group, loss); }};
+    AnyClozeHead erased{
+        AnyHead::of(head),
+        [head](const auto& question, const auto& tokenizer) { return head.probe(question, tokenizer); },
+        [head](const auto& output) { return head.logit(output); },
+        head.higher_is_better,
+        [head](std::size_t count, std::size_t gold) { return head.samples(count, gold); },
+        [head](auto group, const auto& loss) { return head.loss(group, loss); }};
+    if constexpr (requires { head.shares_longest_probe; })
+      erased.shares_longest_probe = head.shares_longest_probe;
+    return erased;
   }
 };
 

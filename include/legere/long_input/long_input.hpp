@@ -8,7 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "legere/nn/model.hpp"
 #include "legere/task/kinds.hpp"
+#include "legere/task/o2u_settings.hpp"
 #include "legere/task/windows.hpp"
 
 namespace legere {
@@ -16,8 +18,10 @@ namespace legere {
 /// A policy may also have these members:
 ///   only        the one Task that it serves
 ///   max_length  tokens in a sequence; if unset, the saved model's, or else 512 or the model's limit
-///   overlap     tokens that neighbouring windows share; if unset, the saved model's, or else the task's
-///   default
+///   overlap     tokens that neighbouring windows share; if unset, the saved model's, or else the default
+/// and, for cloze, one of these in place of keeping the best window:
+///   fusion(table, architecture)  a Chain from the rows `read` of a Batch to its rows `fused`
+///   o2u                          an O2u: training labels every window, and filters the labels
 template <class T>
 concept LongInput = Named<T> && requires(const T& policy, const Passage& passage) {
   { policy.windows(passage) } -> std::same_as<std::vector<TokenRange>>;
@@ -29,6 +33,8 @@ struct AnyLongInput {
   std::optional<int> max_length{};
   std::optional<int> overlap{};
   std::function<std::vector<TokenRange>(const Passage&)> windows{};
+  nn::HeadBuilder fusion{};
+  std::optional<O2u> o2u{};
 
   template <LongInput L>
   static AnyLongInput of(const L& policy) {
@@ -36,6 +42,14 @@ struct AnyLongInput {
     if constexpr (requires { policy.only; }) erased.only = policy.only;
     if constexpr (requires { policy.max_length; }) erased.max_length = policy.max_length;
     if constexpr (requires { policy.overlap; }) erased.overlap = policy.overlap;
+    if constexpr (requires { policy.o2u; }) erased.o2u = policy.o2u;
+    if constexpr (std::is_same_v<L, AnyLongInput>) {
+      erased.fusion = policy.fusion;
+    } else if constexpr (requires { &L::fusion; }) {
+      erased.fusion = [policy](auto& table, const auto& architecture) {
+        return policy.fusion(table, architecture);
+      };
+    }
     erased.windows = [policy](const Passage& passage) {
       std::vector<TokenRange> windows = policy.windows(passage);
       const auto fits = [&](TokenRange w) {

@@ -21,13 +21,14 @@ struct AnyLoss {
   std::string name{};
   std::optional<Decision> only{};
   LossFunction evaluate{};
+  Json recorded = Json::object();
 
   template <Loss L>
   static AnyLoss of(const L& loss) {
     AnyLoss erased{.name = std::string(loss.name),
-                   .evaluate = [loss](auto logits, std::size_t target, auto gradient) {
-                     return loss.evaluate(logits, target, gradient);
-                   }};
+                   .evaluate = [loss](auto logits, std::size_t target,
+                                      auto gradient) { return loss.evaluate(logits, target, gradient); },
+                   .recorded = record_of(loss)};
     if constexpr (requires { loss.only; }) erased.only = loss.only;
     return erased;
   }

@@ -3,6 +3,7 @@
 //     y = Output(dropout(softmax(Query(queries) Key(x)ᵀ / sqrt(hidden / heads))) Value(x))
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "legere/nn/architecture.hpp"
@@ -17,13 +18,14 @@ class Attention {
     AttentionArguments mixing;
   };
 
-  Attention(ParameterTable& table, const Architecture& a, const std::string& stem)
-      : hidden_(a.shape.hidden),
-        heads_(a.shape.heads),
-        dropout_(a.attention_dropout),
-        query_(table, {stem + a.block.query}, hidden_, hidden_),
-        key_value_(table, {stem + a.block.key, stem + a.block.value}, hidden_, 2 * hidden_),
-        output_(table, {stem + a.block.attention_output}, hidden_, hidden_) {}
+  Attention(ParameterTable& table, const Shape& shape, const std::string& stem, const BlockNames& names,
+            std::optional<double> dropout)
+      : hidden_(shape.hidden),
+        heads_(shape.heads),
+        dropout_(dropout),
+        query_(table, {stem + names.query}, hidden_, hidden_),
+        key_value_(table, {stem + names.key, stem + names.value}, hidden_, 2 * hidden_),
+        output_(table, {stem + names.attention_output}, hidden_, hidden_) {}
 
   Rows forward(Pass& pass, Rows queries, Rows x, Cache& cache) const {
     const Tensor q = query_.forward(pass, queries, cache.query).values;
@@ -34,7 +36,7 @@ class Attention {
                     .q = q,
                     .k = kv.column_range(0, hidden_),
                     .v = kv.column_range(hidden_, hidden_),
-                    .dropout = pass.next_dropout(dropout_, *queries.layout),
+                    .dropout = dropout_ ? pass.next_dropout(*dropout_, *queries.layout) : DropoutMask{},
                     .log_sums = pass.keeps() ? pass.precise(heads_, q.rows) : Tensor{},
                     .y = pass.like(q)};
     pass.device().attention(cache.mixing);
@@ -56,7 +58,7 @@ class Attention {
  private:
   Index hidden_;
   Index heads_;
-  double dropout_;
+  std::optional<double> dropout_;
   Linear query_, key_value_, output_;
 };
 

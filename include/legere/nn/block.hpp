@@ -25,7 +25,7 @@ class Block {
 
   Block(ParameterTable& table, const Architecture& a, const std::string& stem, bool prunes)
       : prunes_(prunes),
-        attention_(table, a, stem),
+        attention_(table, a.shape, stem, a.block, a.attention_dropout),
         attention_norm_(table, stem + a.block.attention_norm, a.shape.hidden, a.norm_epsilon,
                         a.attention_output_dropout),
         up_(table, {stem + a.block.up}, a.shape.hidden, a.shape.feed_forward, a.activation),

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,6 +18,9 @@ enum class Role : std::uint8_t {
   bias,    ///< Starts at 0.
   gain,    ///< Starts at 1.
 };
+
+/// How a new matrix starts, where random values would do harm.
+enum class Start : std::uint8_t { by_role, zero, identity };
 
 struct Parameter {
   /// The checkpoint's tensors that make it up, one below another in equal parts; usually there is one.
@@ -62,6 +66,11 @@ class ParameterTable {
   /// What is declared from here on belongs to the head.
   void begin_head() { in_head_ = true; }
 
+  void set_start(const std::string& name, Start start) { starts_[name] = start; }
+  Start start_of(const std::string& name) const {
+    return starts_.contains(name) ? starts_.at(name) : Start::by_role;
+  }
+
   const Parameter& operator[](ParameterId id) const { return all_[id]; }
   std::size_t size() const { return all_.size(); }
   auto begin() const { return all_.begin(); }
@@ -69,6 +78,7 @@ class ParameterTable {
 
  private:
   std::vector<Parameter> all_;
+  std::map<std::string, Start> starts_;
   bool in_head_ = false;
 };
 

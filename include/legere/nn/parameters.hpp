@@ -90,9 +90,30 @@ class TrainableParameters {
       views_[slot.id] = {.value = within(values()),
                          .operand = {within(rounded() ? rounded() : values())},
                          .gradient = within(gradients())};
-      upload_parameter(device, source, slot.id, views_[slot.id].value);
     }
-    if (rounded()) device.copy(values(), rounded());
+    assign(source);
+  }
+
+  void assign(const ValueSource& source) const {
+    write(source, values());
+    if (rounded()) device_->copy(values(), rounded());
+  }
+
+  /// Fills a buffer of this layout.
+  void write(const ValueSource& source, Tensor flat) const {
+    for (const Slot& slot : slots_) {
+      upload_parameter(*device_, source, slot.id,
+                       flat.column_range(slot.first, views_[slot.id].value.size()));
+    }
+  }
+
+  /// Reads a buffer of this layout as it is at each call. The result keeps it alive, but not the device.
+  ValueSource read(const OwnedTensor& flat) const {
+    std::vector<Index> firsts(slots_.size());
+    for (const Slot& slot : slots_) firsts[slot.id] = slot.first;
+    return [device = device_, flat, firsts](ParameterId id, Index first, std::span<float> out) {
+      device->download(flat.view.column_range(firsts[id] + first, std::ssize(out)), host_tensor(out));
+    };
   }
 
   /// A new buffer of the same layout, such as an optimizer's moments.
@@ -108,15 +129,7 @@ class TrainableParameters {
   Tensor gradients() const { return gradients_.view; }
   Tensor rounded() const { return rounded_.view; }
 
-  /// Reads the master values as they are when it is called. It keeps them alive, but not the device.
-  ValueSource source() const {
-    return [device = device_, storage = values_.storage, views = views_](ParameterId id, Index first,
-                                                                         std::span<float> out) {
-      const Tensor value = views[id].value;
-      device->download(value.reshaped(1, value.size()).column_range(first, std::ssize(out)),
-                       host_tensor(out));
-    };
-  }
+  ValueSource source() const { return read(values_); }
 
  private:
   const Device* device_;

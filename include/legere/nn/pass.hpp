@@ -25,7 +25,12 @@ struct Batch {
   RowLayout tokens{};
   Tensor read_rows{};  ///< int32 [1, rows that the head reads]. Absent when it reads them all.
   RowLayout read{};
-  RowLayout sequences{};  ///< One row for each.
+  RowLayout sequences{};  ///< One row for each; for a model that fuses windows, for each set of windows.
+
+  // Only for a model that fuses windows. Where k windows each have r rows that are read:
+  Tensor across_rows{};  ///< int32; the read rows, ordered so that a token's k windows are neighbours.
+  RowLayout across{};    ///< Those rows, in r segments of k.
+  RowLayout fused{};     ///< One segment of r rows.
 };
 
 /// Activations: [rows, width], and whose they are.
@@ -40,22 +45,30 @@ struct Noise {
   std::optional<double> rate{};  ///< In place of every layer's own dropout rate.
 };
 
+/// What a forward pass keeps of its activations, for a backward pass.
+enum class Keep : std::uint8_t {
+  nothing,
+  block_inputs,  ///< The backward pass computes each block again: a third more time, and one block's memory.
+  all,
+};
+
 class Pass {
  public:
-  /// A pass that `keeps` its activations can be followed by a backward pass. Without `noise`, dropout is off.
+  /// Without `noise`, dropout is off.
   Pass(const Device& device, std::span<const ParameterViews> parameters, Arena& arena, const Batch& batch,
-       bool keeps, std::optional<Noise> noise)
+       Keep keep, std::optional<Noise> noise)
       : device_(&device),
         parameters_(parameters),
         arena_(&arena),
         batch_(&batch),
-        keeps_(keeps),
+        keep_(keep),
         noise_(noise) {}
 
   const Device& device() const { return *device_; }
   const Batch& batch() const { return *batch_; }
   Arena& arena() const { return *arena_; }
-  bool keeps() const { return keeps_; }
+  bool keeps() const { return keep_ != Keep::nothing; }
+  bool recomputes() const { return keep_ == Keep::block_inputs; }
   const ParameterViews& operator[](ParameterId id) const { return parameters_[id]; }
 
   /// Uninitialised, in the activation type.
@@ -73,13 +86,16 @@ class Pass {
     if (!noise_) return {};
     return DropoutMask::make(noise_->rate.value_or(rate), noise_->key[sites_++], rows.identities);
   }
+  /// A layer that runs again from the same site draws the same masks.
+  std::uint64_t site() const { return sites_; }
+  void go_to_site(std::uint64_t site) { sites_ = site; }
 
  private:
   const Device* device_;
   std::span<const ParameterViews> parameters_;
   Arena* arena_;
   const Batch* batch_;
-  bool keeps_;
+  Keep keep_;
   std::optional<Noise> noise_;
   std::uint64_t sites_ = 0;
 };

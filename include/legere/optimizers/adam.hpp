@@ -17,6 +17,8 @@ struct Adam {
 
   static constexpr std::string_view name = "adam";
 
+  Json record() const { return record_adam_family(*this); }
+
   AdamCoefficients coefficients(const Update& update) const {
     AdamCoefficients c = bias_corrected(*this, update);
     c.epsilon *= std::sqrt(1 - std::pow(beta2, static_cast<double>(update.step)));  // It is added to sqrt(v̂).

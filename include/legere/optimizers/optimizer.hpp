@@ -37,6 +37,11 @@ AdamCoefficients bias_corrected(const Settings& s, const Update& update) {
           .decay = update.decays ? update.learning_rate * s.weight_decay : 0};
 }
 
+template <class Settings>
+Json record_adam_family(const Settings& s) {
+  return {{"beta1", s.beta1}, {"beta2", s.beta2}, {"epsilon", s.epsilon}, {"weight_decay", s.weight_decay}};
+}
+
 /// An optimizer that pulls towards the starting values must also have a member `anchored` that is true. That
 /// costs one more copy of the weights.
 template <class T>
@@ -48,12 +53,14 @@ struct AnyOptimizer {
   std::string name{};
   std::function<AdamCoefficients(const Update&)> coefficients{};
   bool anchored = false;
+  Json recorded = Json::object();
 
   template <Optimizer O>
   static AnyOptimizer of(const O& optimizer) {
     AnyOptimizer erased{std::string(optimizer.name),
                         [optimizer](const Update& update) { return optimizer.coefficients(update); }};
     if constexpr (requires { optimizer.anchored; }) erased.anchored = optimizer.anchored;
+    erased.recorded = record_of(optimizer);
     return erased;
   }
 };

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <optional>
 
@@ -19,6 +20,7 @@ namespace legere {
 struct RecAdam {
   ///     sigmoid: λ = 1 / (1 + exp(-k (t - t0)))      linear: λ = min(1, t / t0)      constant: λ = 1
   enum class Annealing : std::uint8_t { sigmoid, linear, constant };
+  static constexpr std::array annealing_names{"sigmoid", "linear", "constant"};
 
   double beta1 = 0.9;
   double beta2 = 0.999;
@@ -33,6 +35,15 @@ struct RecAdam {
 
   static constexpr std::string_view name = "recadam";
   static constexpr bool anchored = true;
+
+  Json record() const {
+    Json settings = record_adam_family(*this);
+    settings.update({{"gamma", gamma},
+                     {"annealing", json_of(annealing_names, annealing)},
+                     {"t0", json_of(t0)},
+                     {"k", json_of(k)}});
+    return settings;
+  }
 
   double task_weight(const Update& update) const {
     if (!update.pretrained || annealing == Annealing::constant) return 1;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <set>
 #include <string>
 #include <utility>
@@ -9,6 +10,7 @@
 
 #include "legere/checkpoint/weights.hpp"
 #include "legere/nn/model.hpp"
+#include "legere/train/parameter_files.hpp"
 
 namespace legere {
 
@@ -46,12 +48,13 @@ class Binding {
     unused.erase(stored_name(weights_, architecture, architecture.in_encoder("embeddings.position_ids")));
 
     for (const nn::Parameter& parameter : model.table()) {
-      Bound& bound = bound_.emplace_back(Bound{parameter, {}});
+      Bound& bound = bound_.emplace_back(Bound{parameter, {}, {}});
       for (const std::string& name : parameter.names) {
         std::string found = stored_name(weights_, architecture, name);
         if (weights_.find(found) == nullptr) found = parameter.alias;
         unused.erase(found);
         unused.erase(parameter.alias);
+        bound.starts.push_back(model.table().start_of(name));
         bound.parts.push_back(weights_.find(found));
         if (bound.parts.back() != nullptr) {
           check(*bound.parts.back(), found, parameter.stored_shape());
@@ -69,21 +72,13 @@ class Binding {
 
   /// The checkpoint's own values, and for a missing tensor new ones drawn from `key`.
   nn::ValueSource source(RandomKey key) const {
-    return [self = *this, key](nn::ParameterId id, Index first, std::span<float> out) {
-      const Bound& bound = self.bound_[id];
-      const Index part_size = bound.parameter.part_size();
-      while (!out.empty()) {
-        const Index within = first % part_size;
-        const auto piece = out.first(std::min(std::ssize(out), part_size - within));
-        if (const StoredTensor* tensor = bound.parts[first / part_size]) {
-          tensor->read(within, piece);
-          if (within + std::ssize(piece) == part_size) tensor->release();
-        } else {
-          self.initialise(bound.parameter.role, key[id], first, piece);
-        }
-        first += std::ssize(piece);
-        out = out.subspan(piece.size());
-      }
+    return [self = std::make_shared<const Binding>(*this), key](nn::ParameterId id, Index first,
+                                                                std::span<float> out) {
+      const Bound& bound = self->bound_[id];
+      for_each_part(bound.parameter, first, out, [&](std::size_t part, Index within, std::span<float> piece) {
+        if (bound.parts[part] != nullptr) return read_once(*bound.parts[part], within, piece);
+        for (float& value : piece) value = self->new_value(bound, part, within++, key[id]);
+      });
     };
   }
 
@@ -91,6 +86,7 @@ class Binding {
   struct Bound {
     nn::Parameter parameter;
     std::vector<const StoredTensor*> parts;  ///< Null where missing.
+    std::vector<nn::Start> starts;
   };
 
   static std::string spelled(const std::vector<Index>& shape) { return "[" + comma_separated(shape) + "]"; }
@@ -104,12 +100,13 @@ class Binding {
             " does not hold floating-point numbers");
   }
 
-  void initialise(nn::Role role, RandomKey key, Index first, std::span<float> out) const {
-    for (float& value : out) {
-      value = role == nn::Role::bias   ? 0.0F
-              : role == nn::Role::gain ? 1.0F
-                                       : static_cast<float>(initial_deviation_ * key[first++].normal());
-    }
+  float new_value(const Bound& bound, std::size_t part, Index element, RandomKey key) const {
+    const nn::Parameter& parameter = bound.parameter;
+    if (parameter.role == nn::Role::gain) return 1;
+    if (parameter.role == nn::Role::bias || bound.starts[part] == nn::Start::zero) return 0;
+    if (bound.starts[part] == nn::Start::identity)
+      return element / parameter.columns == element % parameter.columns ? 1 : 0;
+    return static_cast<float>(initial_deviation_ * key[part * parameter.part_size() + element].normal());
   }
 
   Weights weights_;

@@ -16,8 +16,12 @@
 #include "legere/encoders/roberta.hpp"
 #include "legere/heads/discriminator.hpp"
 #include "legere/heads/masked_lm.hpp"
+#include "legere/heads/ranker.hpp"
 #include "legere/heads/span.hpp"
+#include "legere/long_input/auto_denoise.hpp"
 #include "legere/long_input/truncate.hpp"
+#include "legere/long_input/upper_attention.hpp"
+#include "legere/losses/bi_tempered.hpp"
 #include "legere/optimizers/rec_adam.hpp"
 #include "legere/pipeline/pipeline.hpp"
 
@@ -45,10 +49,10 @@ struct Catalogue {
 };
 
 using Encoders = Catalogue<AnyEncoder, Electra<>, Roberta<>, Albert<>, Bert<>, DistilBert<>>;
-using ClozeHeads = Catalogue<AnyClozeHead, Discriminator, MaskedLm>;
-using Losses = Catalogue<AnyLoss, Bce, CrossEntropy>;
+using ClozeHeads = Catalogue<AnyClozeHead, Discriminator, Ranker, MaskedLm>;
+using Losses = Catalogue<AnyLoss, Bce, CrossEntropy, BiTempered>;
 using Optimizers = Catalogue<AnyOptimizer, Adam, RecAdam>;
-using LongInputs = Catalogue<AnyLongInput, WindowMin, SlidingWindow, Truncate>;
+using LongInputs = Catalogue<AnyLongInput, WindowMin, SlidingWindow, Truncate, AutoDenoise, UpperAttention>;
 
 /// Whichever built-in encoder the checkpoint's model_type names.
 struct AutoEncoder {

@@ -27,9 +27,7 @@ struct Checkpoint {
     const Config config(folder / "config.json");
     const Config settings =
         std::filesystem::exists(folder / settings_file) ? Config(folder / settings_file) : Config();
-    const auto format = settings.size("format", settings_format);
-    require(format <= settings_format, settings.source(), ": has format ", format,
-            ", from a newer legere; this one reads up to ", settings_format);
+    settings.require_format(settings_format);
     return {folder_or_id, config, settings, Tokenizer::load(folder), Weights::open(folder)};
   }
 

@@ -12,16 +12,18 @@
 
 #include "legere/losses/loss.hpp"
 #include "legere/pipeline/cloze_task.hpp"
+#include "legere/pipeline/fit.hpp"
 #include "legere/pipeline/pairing.hpp"
 #include "legere/pipeline/save.hpp"
+#include "legere/pipeline/sharding.hpp"
 #include "legere/pipeline/span_task.hpp"
 #include "legere/train/gradient_check.hpp"
-#include "legere/train/loop.hpp"
 
 namespace legere {
 
 struct LoadOptions {
   ProgressCallback on_progress{};  ///< Of downloads.
+  bool for_training = false;  ///< Leave the packing of the weights to the first prediction, if there is one.
 };
 
 /// The interface of every Pipeline. Its const members may be called from any number of threads.
@@ -31,6 +33,7 @@ class Engine {
   using Example = typename TaskType::Example;
   using Result = typename TaskType::Result;
   using Metrics = typename TaskType::Metrics;
+  using Member = Engine;  ///< What an ensemble holds of a pipeline.
 
   /// Finds or downloads a checkpoint, for a caller that wants to look at it before it loads a pipeline.
   static Checkpoint open_checkpoint(const std::filesystem::path& folder_or_id,
@@ -54,7 +57,7 @@ class Engine {
     return fit(examples, {}, options);
   }
 
-  /// The same, scoring `dev` after each epoch.
+  /// The same, scoring `dev` on the way, and keeping the model that does best on it.
   FitReport fit(std::span<const Example> examples, std::span<const Example> dev, FitOptions options);
 
   /// Writes a checkpoint folder: weights in fp32, config, tokenizer, and the settings in legere.json.
@@ -89,11 +92,14 @@ class Engine {
     AnyOptimizer optimizer{};
     AnyLongInput long_input{};
     std::shared_ptr<const Device> device{};
+    bool for_training = false;
   };
 
   Engine(const Checkpoint& checkpoint, const Policies& policies);
 
  private:
+  Json identity(const TaskType& task, std::span<const Example> examples, std::span<const Example> dev) const;
+
   AnyLoss loss_;
   AnyOptimizer optimizer_;
   Network network_;
@@ -104,10 +110,11 @@ template <class T>
 Engine<T>::Engine(const Checkpoint& checkpoint, const Policies& policies)
     : loss_(policies.loss),
       optimizer_(policies.optimizer),
-      network_(checkpoint, policies.encoder, policies.head, policies.device),
+      network_(checkpoint, policies.encoder, policies.head, policies.device, policies.long_input.fusion),
       task_(policies.head, policies.long_input, network_) {
   if (const auto problem = pairing_problem(T::kind, policies.head, loss_, policies.long_input))
     fail(*problem);
+  if (network_.is_ready() && !policies.for_training) network_.packed();
 }
 
 template <class T>
@@ -119,7 +126,7 @@ template <class T>
 auto Engine<T>::predict(std::span<const Example> examples, const PredictOptions& options) const
     -> std::vector<Result> {
   check(examples);
-  return task_.predict(network_, examples, options);
+  return predict_in_shares(task_, network_, examples, options);
 }
 
 template <class T>
@@ -138,23 +145,52 @@ FitReport Engine<T>::fit(std::span<const Example> examples, std::span<const Exam
                          FitOptions options) {
   options.check();
   options.batch_size = options.batch_size.value_or(T::usual_batch_size);
+  require(!options.patience || !dev.empty(), "stopping early needs a dev set");
   if (!dev.empty()) require_labels(dev);
   check(dev);
   const T task = task_.fitted_to(examples);
-  const TrainingSet set = task.training_set(examples, loss_.evaluate);
-  Learner learner = network_.learner(RunKeys(options.seed).new_tensors);
-
-  std::function<double()> score_dev;
+  FitJob job{.course = {task.training_set(examples, loss_.evaluate), optimizer_, task.long_input().o2u},
+             .identity = [&] { return identity(task, examples, dev); },
+             .id_of = [&](std::size_t example) { return examples[example].id; },
+             .save =
+                 [&](const Network& trained) {
+                   save_checkpoint(trained, task.head(), task.to_save(), options.folder.path,
+                                   {.overwrite = true});
+                 }};
+  if (job.course.o2u) job.course.o2u->check();
   if (!dev.empty()) {
-    score_dev = [&] {
-      const Network so_far = network_.with_values_of(learner);
-      return T::headline(score(dev, task.predict(so_far, dev, {.on_progress = options.on_progress})));
+    const auto on_progress = [&options](const Progress& progress) {
+      options.stop_if_asked();
+      if (options.on_progress) options.on_progress(progress);
     };
+    job.course.score_dev = [&, on_progress](const Learner& learner) {
+      const Network so_far = network_.with_values(learner.parameters().source());
+      const auto results =
+          predict_in_shares(task, so_far, dev, {.on_progress = on_progress, .ranks = options.ranks});
+      return score(dev, results).measures().back().value;
+    };
+    if (options.keep == FitOptions::Keep::least_loss)
+      job.course.dev_set = task.training_set(dev, loss_.evaluate);
   }
-  FitReport report = train(learner, set, optimizer_, options, score_dev);
-  network_ = network_.with_values_of(learner);
+
+  network_ = network_.without_packed_weights();  // Training needs their memory.
+  Fitted fitted = fit_network(network_, job, options);
+  network_ = fitted.network;
   task_ = task;
-  return report;
+  return std::move(fitted.report);
+}
+
+template <class T>
+Json Engine<T>::identity(const T& task, std::span<const Example> examples,
+                         std::span<const Example> dev) const {
+  Json identity = task.to_save();
+  identity.update({{"the training data", Fingerprint::of(examples)}, {"the dev data", Fingerprint::of(dev)}});
+  add_policy(identity, "head", task.head().name, task.head().recorded);
+  add_policy(identity, "loss", loss_.name, loss_.recorded);
+  add_policy(identity, "optimizer", optimizer_.name, optimizer_.recorded);
+  if (const std::optional<O2u>& o2u = task.long_input().o2u)
+    add_policy(identity, "denoising", "O2U", o2u->record());
+  return identity;
 }
 
 template <class T>

@@ -2,7 +2,10 @@
 // It is immutable and cheap to copy; training gives a new one.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -18,16 +21,24 @@ namespace legere {
 class Network {
  public:
   Network(Checkpoint checkpoint, const AnyEncoder& encoder, const AnyHead& head,
-          std::shared_ptr<const Device> device)
+          std::shared_ptr<const Device> device, const nn::HeadBuilder& fusion = {})
       : checkpoint_(std::move(checkpoint)),
-        head_name_(head.name),
         device_(std::move(device)),
-        model_(std::make_shared<const nn::Model>(describe(checkpoint_, encoder), head.network)) {
+        model_(std::make_shared<const nn::Model>(describe(checkpoint_, encoder), head.network, fusion)) {
     const Binding binding(checkpoint_.weights, *model_);
     missing_ = binding.missing();
     unused_ = binding.unused();
     values_ = [binding](RandomKey key) { return binding.source(key); };
-    if (missing_.empty()) pack();
+    if (!missing_.empty()) {
+      unready_ = concat(checkpoint_.name, " has no trained ", head.name, " head",
+                        fusion ? " over fused windows" : "", " (it lacks ", missing_.front(),
+                        "); fine-tune it first, or use a checkpoint that has one");
+    } else if (!fusion && checkpoint_.settings.get("fuses_windows", false)) {
+      unready_ =
+          concat(checkpoint_.name, " was trained with the long-input policy ",
+                 checkpoint_.settings.get<std::string>("long_input", ""),
+                 ", and its head reads what that gives; load it with that policy, or fine-tune it first");
+    }
   }
 
   const Checkpoint& checkpoint() const { return checkpoint_; }
@@ -36,32 +47,60 @@ class Network {
   const nn::Model& model() const { return *model_; }
   const std::vector<std::string>& missing_tensors() const { return missing_; }
   const std::vector<std::string>& unused_tensors() const { return unused_; }
+  bool is_ready() const { return unready_.empty(); }
 
   /// The unrounded values. Refuses a head that was never trained.
   nn::ValueSource values() const {
-    require_head();
+    require(is_ready(), unready_);
     return values_({});
   }
 
-  /// For prediction; it must not outlive the network.
-  Runner runner() const {
-    require_head();
-    return {*device_, *model_, packed_->views()};
+  /// Where training starts. `key` draws the tensors that the checkpoint lacks.
+  nn::ValueSource starting_values(RandomKey key) const { return values_(key); }
+
+  /// The weights as prediction uses them. They are packed at the first call, since training has no use for
+  /// them.
+  const nn::PackedParameters& packed() const {
+    const std::scoped_lock lock(packed_->mutex);
+    if (!packed_->parameters) packed_->parameters.emplace(*device_, model_->table(), values());
+    return *packed_->parameters;
   }
 
-  /// For training; it must not outlive the network. `key` draws the tensors that the checkpoint lacks.
-  Learner learner(RandomKey key) const { return {*device_, *model_, values_(key), missing_}; }
+  /// For prediction; it must not outlive the network.
+  Runner runner() const { return {*device_, *model_, packed().views(), {device_->info().token_budget}}; }
 
-  /// The same model with the learner's values, which must not change while the result is in use.
-  Network with_values_of(const Learner& learner) const {
-    Network trained = *this;
+  /// For training; it must not outlive the network.
+  Learner learner(RandomKey key, std::optional<MicroBatching> batching = {},
+                  std::function<void()> before_pass = {}) const {
+    return {*device_,
+            *model_,
+            values_(key),
+            missing_,
+            batching.value_or(MicroBatching{device_->info().token_budget}),
+            std::move(before_pass)};
+  }
+
+  Network without_packed_weights() const {
+    Network same = *this;
+    same.packed_ = std::make_shared<Packed>();
+    return same;
+  }
+
+  /// The same model with trained values, which must not change while the result is in use.
+  Network with_values(nn::ValueSource source) const {
+    Network trained = without_packed_weights();
     trained.missing_.clear();
-    trained.values_ = [source = learner.parameters().source()](RandomKey) { return source; };
-    trained.pack();
+    trained.unready_.clear();
+    trained.values_ = [source = std::move(source)](RandomKey) { return source; };
     return trained;
   }
 
  private:
+  struct Packed {
+    std::mutex mutex;
+    std::optional<nn::PackedParameters> parameters;
+  };
+
   static nn::Architecture describe(const Checkpoint& checkpoint, const AnyEncoder& encoder) {
     nn::Architecture architecture = encoder.describe(checkpoint.config);
     architecture.tied_decoder =
@@ -72,21 +111,13 @@ class Network {
     return architecture;
   }
 
-  void require_head() const {
-    if (missing_.empty()) return;
-    fail(checkpoint_.name, " has no trained ", head_name_, " head (it lacks ", missing_.front(),
-         "); fine-tune it first, or use a checkpoint that has one");
-  }
-
-  void pack() { packed_ = std::make_shared<const nn::PackedParameters>(*device_, model_->table(), values()); }
-
   Checkpoint checkpoint_;
-  std::string head_name_;
   std::shared_ptr<const Device> device_;
   std::shared_ptr<const nn::Model> model_;
   std::vector<std::string> missing_, unused_;
+  std::string unready_;  ///< Why it can neither predict nor be saved, if so.
   std::function<nn::ValueSource(RandomKey)> values_;
-  std::shared_ptr<const nn::PackedParameters> packed_;
+  std::shared_ptr<Packed> packed_ = std::make_shared<Packed>();
 };
 
 }  // namespace legere

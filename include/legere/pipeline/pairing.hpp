@@ -22,7 +22,7 @@ inline std::optional<std::string> pairing_problem(Task task, const AnyHead& head
                                                   const AnyLongInput& long_input) {
   if (!serves(loss.only, head.decision))
     return concat("the loss ", loss.name, " does not suit the head ", head.name);
-  if (!serves(long_input.only, task)) {
+  if (!serves(long_input.only, task) || (task == Task::span && (long_input.fusion || long_input.o2u))) {
     return concat("the long-input policy ", long_input.name, " does not suit the ", name_of(task), " task");
   }
   return std::nullopt;

@@ -121,7 +121,8 @@ class BasicPipeline : public Engine<detail::TaskOf<H>> {
                           .loss = AnyLoss::of(given_or_default<L>(settings...)),
                           .optimizer = AnyOptimizer::of(given_or_default<O>(settings...)),
                           .long_input = AnyLongInput::of(given_or_default<I>(settings...)),
-                          .device = given_or_default<B>(settings...).open()});
+                          .device = given_or_default<B>(settings...).open(),
+                          .for_training = given_or_default<LoadOptions>(settings...).for_training});
   }
 
  private:

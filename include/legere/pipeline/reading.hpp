@@ -1,7 +1,8 @@
-// What the two tasks share: their lengths, passages tokenized once, and errors that name the example.
+// What the two tasks share: their lengths, errors that name the example, and the loop of prediction.
 #pragma once
 
 #include <algorithm>
+#include <future>
 #include <memory>
 #include <span>
 #include <string>
@@ -9,16 +10,27 @@
 #include <vector>
 
 #include "legere/core/progress.hpp"
+#include "legere/core/ranks.hpp"
 #include "legere/data/examples.hpp"
 #include "legere/long_input/long_input.hpp"
 #include "legere/pipeline/network.hpp"
+#include "legere/pipeline/passages.hpp"
 
 namespace legere {
 
 struct PredictOptions {
   int top_k = 1;  ///< For span: how many of the best spans an Answer lists.
   ProgressCallback on_progress{};
+  Ranks ranks{};  ///< Each predicts a share of the examples, and all get every result.
 };
+
+inline int usual_max_length(const nn::Architecture& architecture) {
+  return static_cast<int>(std::min<Index>(512, architecture.max_length()));
+}
+
+inline int usual_overlap(Task task, int max_length) {
+  return task == Task::span ? std::min(128, max_length / 3) : 0;
+}
 
 /// A long-input policy with its settings resolved: its own, else the saved model's, else the defaults.
 class Windowing {
@@ -26,6 +38,7 @@ class Windowing {
   Windowing(AnyLongInput policy, Task task, const Network& network)
       : policy_(std::move(policy)), task_(task), budget_(resolve(policy_, task, network)) {}
 
+  const AnyLongInput& policy() const { return policy_; }
   std::size_t longest_question() const { return budget_.longest_question(); }
 
   std::vector<TokenRange> windows(std::size_t passage_length, std::size_t question_length) const {
@@ -42,38 +55,21 @@ class Windowing {
  private:
   static LengthBudget resolve(const AnyLongInput& policy, Task task, const Network& network) {
     const Config saved = network.checkpoint().settings_for(task);
-    const Index limit = network.model().architecture().max_length();
-    const int saved_length = saved.get("max_length", static_cast<int>(std::min<Index>(512, limit)));
+    const nn::Architecture& architecture = network.model().architecture();
+    const int saved_length = saved.get("max_length", usual_max_length(architecture));
     const int length = policy.max_length.value_or(saved_length);
-    int overlap = task == Task::span ? std::min(128, length / 3) : 0;
+    int overlap = usual_overlap(task, length);
     if (saved.get<std::string>("long_input", "") == policy.name) {
       overlap = saved.get("overlap", overlap);
       if (length < saved_length) overlap = std::min(overlap, length / 3);
     }
-    return {length, policy.overlap.value_or(overlap), limit, network.tokenizer().pair_template()};
+    return {length, policy.overlap.value_or(overlap), architecture.max_length(),
+            network.tokenizer().pair_template()};
   }
 
   AnyLongInput policy_;
   Task task_;
   LengthBudget budget_;
-};
-
-/// Remembers what was made of the latest passage, since a passage's questions come one after another.
-template <class Prepared>
-class LatestPassage {
- public:
-  template <class Prepare>
-  std::shared_ptr<const Prepared> get(const SharedText& text, const Prepare& prepare) {
-    if (!prepared_ || (text.view().data() != text_.view().data() && text.view() != text_.view())) {
-      prepared_ = std::make_shared<const Prepared>(prepare());
-      text_ = text;
-    }
-    return prepared_;
-  }
-
- private:
-  SharedText text_;
-  std::shared_ptr<const Prepared> prepared_;
 };
 
 /// Runs `work`, putting the example's id in front of any error.
@@ -100,10 +96,23 @@ void require_utf8_texts(std::span<const Example> examples) {
   }
 }
 
-/// The loop of prediction. `enqueue(example, queue, result)` adds the work that fills in one result.
-template <class Result, class Example, class Enqueue>
+/// The loop of prediction. `prepare(example)` tokenizes, and `enqueue(example, prepared, queue, result)` adds
+/// the work that fills in one result. While the model reads one block of examples, another thread prepares
+/// the next.
+template <class Result, class Example, class Prepare, class Enqueue>
 std::vector<Result> predict_each(const Network& network, std::span<const Example> examples,
-                                 const ProgressCallback& on_progress, const Enqueue& enqueue) {
+                                 const ProgressCallback& on_progress, const Prepare& prepare,
+                                 const Enqueue& enqueue) {
+  const auto prepare_block = [&](std::size_t first) {
+    constexpr std::size_t block_bytes = 1 << 16;
+    std::vector<std::invoke_result_t<Prepare, const Example&>> block;
+    for (std::size_t i = first, bytes = 0; i < examples.size() && bytes < block_bytes; ++i) {
+      block.push_back(prepare(examples[i]));
+      bytes += 64 + examples[i].question.size() + examples[i].context.size();
+    }
+    return block;
+  };
+
   Runner runner = network.runner();
   BatchQueue queue(runner);
   std::vector<Result> results(examples.size());
@@ -112,12 +121,19 @@ std::vector<Result> predict_each(const Network& network, std::span<const Example
     if (on_progress) on_progress({.stage = "predicting", .done = done, .total = examples.size()});
   };
   tell();
-  for (std::size_t i = 0; i < examples.size(); ++i) {
-    const std::size_t before = done;
-    enqueue(examples[i], queue, results[i]);
-    queue.then([&done] { ++done; });
-    if (i + 1 == examples.size()) queue.flush();
-    if (done > before) tell();
+  auto block = prepare_block(0);
+  for (std::size_t i = 0; i < examples.size();) {
+    const bool ahead = i + block.size() < examples.size() && network.device().info().threads > 1;
+    auto next =
+        std::async(ahead ? std::launch::async : std::launch::deferred, prepare_block, i + block.size());
+    for (const auto& prepared : block) {
+      const std::size_t before = done;
+      enqueue(examples[i], prepared, queue, results[i]);
+      queue.then([&done] { ++done; });
+      if (++i == examples.size()) queue.flush();
+      if (done > before) tell();
+    }
+    block = next.get();
   }
   return results;
 }

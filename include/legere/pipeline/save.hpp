@@ -19,20 +19,6 @@ struct SaveOptions {
 
 namespace detail {
 
-inline std::vector<TensorToWrite> parameters_to_save(const nn::ParameterTable& table,
-                                                     const nn::ValueSource& values) {
-  std::vector<TensorToWrite> tensors;
-  for (nn::ParameterId id = 0; id < table.size(); ++id) {
-    Index first = 0;
-    for (const std::string& name : table[id].names) {
-      tensors.push_back({name, table[id].stored_shape(),
-                         [&values, id, first](std::span<float> out) { values(id, first, out); }});
-      first += table[id].part_size();
-    }
-  }
-  return tensors;
-}
-
 /// legere has no use for a pooler, but transformers' bare encoders expect theirs.
 inline void add_pooler(const Network& network, std::vector<TensorToWrite>& tensors) {
   const nn::Architecture& architecture = network.model().architecture();
@@ -86,6 +72,7 @@ class StagingFolder {
               "overwriting");
     }
     for (const auto& file : files) std::filesystem::rename(file, target(file));
+    sync_folder(path_.parent_path());
   }
 
  private:
@@ -96,12 +83,15 @@ class StagingFolder {
 
 inline void save_checkpoint(const Network& network, const AnyHead& head, Json settings,
                             const std::filesystem::path& folder, const SaveOptions& options) {
-  const nn::ValueSource values = network.values();
-  const std::string transformers_class = head.transformers_class(network.model().architecture());
-  std::vector<TensorToWrite> tensors = detail::parameters_to_save(network.model().table(), values);
+  const nn::Model& model = network.model();
+  const std::string transformers_class =
+      model.fuses() ? "Model" : head.transformers_class(model.architecture());
+  std::vector<TensorToWrite> tensors;
+  add_parameters(tensors, model.table(), network.values());
   if (transformers_class == "Model") detail::add_pooler(network, tensors);
   settings["format"] = settings_format;
   settings["head"] = head.name;
+  if (model.fuses()) settings["fuses_windows"] = true;
   try {
     const detail::StagingFolder staging(folder);
     write_safetensors(staging.path() / "model.safetensors", tensors);

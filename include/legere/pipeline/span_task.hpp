@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "legere/data/dialogue.hpp"
 #include "legere/data/labels.hpp"
 #include "legere/data/metrics.hpp"
 #include "legere/pipeline/reading.hpp"
@@ -39,6 +40,7 @@ class SpanTask {
   }
 
   const AnyHead& head() const { return head_; }
+  const AnyLongInput& long_input() const { return windowing_.policy(); }
 
   Json to_save() const {
     Json settings = windowing_.to_save();
@@ -49,30 +51,33 @@ class SpanTask {
   }
 
   /// Any text is a valid question and a valid passage.
-  static void check(std::span<const Example> examples) { require_utf8_texts(examples); }
+  static void check(std::span<const Example> examples) {
+    require_utf8_texts(examples);
+    for (const Example& example : examples) naming_example(example.id, [&] { question_of(example); });
+  }
 
   std::vector<Answer> predict(const Network& network, std::span<const Example> examples,
                               const PredictOptions& options) const {
     require(options.top_k >= 1, "top_k must be at least 1, not ", options.top_k);
     const SpanDecoder::Rules rules{static_cast<std::size_t>(max_answer_length_), no_answer_,
                                    static_cast<std::size_t>(options.top_k)};
-    LatestPassage<TokenizedPassage> passages;
-    return predict_each<Answer>(network, examples, options.on_progress,
-                                [&](const Example& example, BatchQueue& queue, Answer& answer) {
-                                  const Question question = prepare(example, passages);
-                                  const auto decoder = std::make_shared<SpanDecoder>(question.passage, rules);
-                                  for (const TokenRange window : question.windows) {
-                                    Sequence input = sequence(question, window);
-                                    const std::size_t first_row = input.passage_begin;
-                                    queue.add(std::move(input), [=](const Logits& logits) {
-                                      decoder->add_window(logits, window, first_row);
-                                    });
-                                  }
-                                  queue.then([&answer, decoder, cut = question.cut] {
-                                    answer = decoder->finish();
-                                    answer.question_cut = cut;
-                                  });
-                                });
+    Passages<TokenizedPassage> passages(examples);
+    const auto enqueue = [&](const Example&, const Question& question, BatchQueue& queue, Answer& answer) {
+      const auto decoder = std::make_shared<SpanDecoder>(question.passage, rules);
+      for (const TokenRange window : question.windows) {
+        Sequence input = sequence(question, window);
+        const std::size_t first_row = input.passage_begin;
+        queue.add(std::move(input),
+                  [=](const Logits& logits) { decoder->add_window(logits, window, first_row); });
+      }
+      queue.then([&answer, decoder, cut = question.cut] {
+        answer = decoder->finish();
+        answer.question_cut = cut;
+      });
+    };
+    return predict_each<Answer>(
+        network, examples, options.on_progress,
+        [&](const Example& example) { return prepare(example, passages); }, enqueue);
   }
 
   static Metrics score(std::span<const Example> examples, std::span<const Answer> answers) {
@@ -81,13 +86,11 @@ class SpanTask {
     return legere::score(examples, texts);
   }
 
-  static double headline(const Metrics& metrics) { return metrics.f1; }
-
   /// The task as it should decode after training on `examples`. Settings that the head gave stay as they are.
   SpanTask fitted_to(std::span<const Example> examples) const {
     require_labels(examples);
     SpanTask fitted = *this;
-    LatestPassage<TokenizedPassage> passages;
+    Passages<TokenizedPassage> passages(examples);
     for (const Example& example : examples) {
       const std::optional<TokenRange> answer = gold_tokens(example, *tokenize(example, passages));
       if (!answer && !head_.settings().no_answer) fitted.no_answer_ = true;
@@ -102,8 +105,8 @@ class SpanTask {
   TrainingSet training_set(std::span<const Example> examples, const LossFunction& loss) const {
     require_labels(examples);
     std::vector<Lesson> lessons;
-    std::size_t unreachable = 0;
-    LatestPassage<TokenizedPassage> passages;
+    TrainingSet set;
+    Passages<TokenizedPassage> passages(examples);
     for (const Example& example : examples) {
       const auto question = std::make_shared<const Question>(prepare(example, passages));
       const std::optional<TokenRange> answer = gold_tokens(example, *question->passage);
@@ -112,19 +115,23 @@ class SpanTask {
         const bool holds_answer = answer && window.contains(*answer);
         lessons.push_back({question, window, holds_answer ? answer : std::nullopt});
         taught = taught || holds_answer;
+        const auto tokens = static_cast<Index>(Sequence::control_tokens(tokenizer_.pair_template()) +
+                                               question->ids.size() + window.size());
+        set.origins.push_back(
+            {.example = static_cast<std::size_t>(&example - examples.data()), .tokens = tokens});
+        set.longest_sequence = std::max(set.longest_sequence, tokens);
       }
-      if (answer && !taught) ++unreachable;
+      if (answer && !taught) ++set.unreachable;
     }
-    const std::size_t size = lessons.size();
-    const auto build = [this, loss, lessons = std::move(lessons)](std::span<const std::size_t> numbers,
-                                                                  BatchQueue&) {
+    set.build = [this, loss, lessons = std::move(lessons)](std::span<const std::size_t> numbers,
+                                                           BatchQueue&) {
       std::vector<Sample> samples;
       samples.reserve(numbers.size());
       for (const std::size_t number : numbers)
         samples.push_back(sample(lessons[number], RandomKey{number}, loss));
       return samples;
     };
-    return {size, build, unreachable};
+    return set;
   }
 
  private:
@@ -142,22 +149,25 @@ class SpanTask {
   };
 
   std::shared_ptr<const TokenizedPassage> tokenize(const Example& example,
-                                                   LatestPassage<TokenizedPassage>& passages) const {
+                                                   Passages<TokenizedPassage>& passages) const {
     return passages.get(example.context, [&] {
       return naming_example(example.id,
                             [&] { return TokenizedPassage(tokenizer_, example.context, whole_words_); });
     });
   }
 
-  Question prepare(const Example& example, LatestPassage<TokenizedPassage>& passages) const {
+  Question prepare(const Example& example, Passages<TokenizedPassage>& passages) const {
     Question question;
-    question.ids = naming_example(example.id, [&] {
-      const std::string_view text = example.question;
-      return tokenizer_.encode(text.substr(trim(text, {0, text.size()}).begin)).ids;
+    naming_example(example.id, [&] {
+      const auto [text, cut] = question_of(example);
+      question.ids = tokenizer_.encode(std::string_view(text).substr(trim(text, {0, text.size()}).begin)).ids;
+      question.cut = cut;
     });
     // A dialogue comes newest turn first, so its oldest turns are the ones cut.
-    question.cut = question.ids.size() > windowing_.longest_question();
-    if (question.cut) question.ids.resize(windowing_.longest_question());
+    if (question.ids.size() > windowing_.longest_question()) {
+      question.ids.resize(windowing_.longest_question());
+      question.cut = true;
+    }
     question.passage = tokenize(example, passages);
     question.windows = windowing_.windows(question.passage->ids().size(), question.ids.size());
     return question;

@@ -34,15 +34,20 @@ class BatchLogits {
             "the model's output is not finite: its weights are damaged, or training has diverged");
   }
 
-  /// After `fetch`. In training, `gradient` has room for that of every logit.
-  std::vector<Logits> by_sequence(std::span<double> gradient = {}) {
+  /// Of every logit, as the readers have left it.
+  std::span<const double> gradient() const { return gradient_; }
+
+  /// After `fetch`. A loss needs room for its gradient, even where no backward pass follows.
+  std::vector<Logits> by_sequence(bool for_loss) {
+    gradient_.assign(for_loss ? values_.size() : 0, 0);
     const auto width = static_cast<std::size_t>(on_device_.view.columns);
     std::vector<Logits> logits(offsets_.size() - 1);
     for (std::size_t i = 0; i < logits.size(); ++i) {
       const auto own = [&](auto all, std::size_t each) {
         return all.empty() ? all : all.subspan(offsets_[i] * each, (offsets_[i + 1] - offsets_[i]) * each);
       };
-      logits[i] = {own(std::span(values_), width), own(gradient, width), width, own(std::span(log_sums_), 1)};
+      logits[i] = {own(std::span(values_), width), own(std::span(gradient_), width), width,
+                   own(std::span(log_sums_), 1)};
     }
     return logits;
   }
@@ -51,7 +56,7 @@ class BatchLogits {
   const Device* device_;
   OwnedTensor on_device_;
   std::vector<std::int32_t> offsets_;
-  std::vector<double> values_;
+  std::vector<double> values_, gradient_;
   std::vector<std::optional<double>> log_sums_;
 };
 

@@ -16,11 +16,10 @@ namespace legere {
 
 class BatchQueue {
  public:
-  enum class Direction : std::uint8_t { forward, forward_backward };
+  enum class Purpose : std::uint8_t { logits, loss, gradient };
 
-  explicit BatchQueue(Runner& runner, std::optional<nn::Noise> noise = {},
-                      Direction direction = Direction::forward)
-      : runner_(&runner), noise_(noise), direction_(direction) {}
+  explicit BatchQueue(Runner& runner, std::optional<nn::Noise> noise = {}, Purpose purpose = Purpose::logits)
+      : runner_(&runner), noise_(noise), purpose_(purpose) {}
 
   /// The sequences of one call stay together in one batch, and `read` sees them all.
   void add(std::vector<Sequence> sequences, Runner::Reader read) {
@@ -28,7 +27,7 @@ class BatchQueue {
     for (const Sequence& sequence : sequences) tokens += std::ssize(sequence.ids);
     if (tokens_ + tokens > runner_->token_budget()) run_waiting();
     tokens_ += tokens;
-    readers_.emplace_back(sequences.size(), std::move(read));
+    readers_.emplace_back(std::ranges::count(sequences, false, &Sequence::continues), std::move(read));
     std::ranges::move(sequences, std::back_inserter(sequences_));
   }
 
@@ -51,7 +50,7 @@ class BatchQueue {
   }
 
  private:
-  /// Each with the number of its sequences.
+  /// Each with the number of its Logits.
   using Readers = std::vector<std::pair<std::size_t, Runner::Reader>>;
 
   struct Running {
@@ -72,7 +71,7 @@ class BatchQueue {
     if (finished) finished->logits.fetch();
     if (!sequences_.empty()) {
       Readers readers = std::exchange(readers_, {});
-      if (direction_ == Direction::forward) {
+      if (purpose_ != Purpose::gradient) {
         running_ = Running{runner_->start(sequences_, noise_), std::move(readers)};
       } else {
         runner_->forward_backward(sequences_, noise_, [&](auto logits) { hand_out(readers, logits); });
@@ -80,12 +79,12 @@ class BatchQueue {
       sequences_.clear();
       tokens_ = 0;
     }
-    if (finished) hand_out(finished->readers, finished->logits.by_sequence());
+    if (finished) hand_out(finished->readers, finished->logits.by_sequence(purpose_ == Purpose::loss));
   }
 
   Runner* runner_;
   std::optional<nn::Noise> noise_;
-  Direction direction_;
+  Purpose purpose_;
   std::vector<Sequence> sequences_;
   Readers readers_;
   std::optional<Running> running_;

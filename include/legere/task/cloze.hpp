@@ -1,6 +1,7 @@
 // What cloze heads are given and give back.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <string_view>
@@ -70,6 +71,17 @@ struct Choice {
   std::vector<double> scores{};         ///< The same, with higher always better.
   std::vector<double> probabilities{};  ///< The softmax of the scores.
   bool question_cut = false;
+  std::string head{};  ///< Its name, by which an ensemble knows whose logits it may average.
+
+  static Choice from_logits(std::span<const std::string> options, std::vector<double> logits,
+                            bool higher_is_better) {
+    Choice choice{.logits = std::move(logits)};
+    for (const double logit : choice.logits) choice.scores.push_back(higher_is_better ? logit : -logit);
+    choice.probabilities = softmax(choice.scores);
+    choice.index = std::ranges::max_element(choice.scores) - choice.scores.begin();
+    choice.option = options[choice.index];
+    return choice;
+  }
 };
 
 }  // namespace legere

@@ -7,6 +7,8 @@
 #include <span>
 #include <string_view>
 
+#include "legere/core/json.hpp"
+
 namespace legere {
 
 enum class Task : std::uint8_t { cloze, span };
@@ -25,5 +27,14 @@ template <class T>
 concept Named = requires(const T& policy) {
   { policy.name } -> std::convertible_to<std::string_view>;
 };
+
+/// A head, loss or optimizer may have a member `record()` that gives its settings as a JSON object. A run
+/// then refuses to resume under other settings.
+template <class Policy>
+Json record_of(const Policy& policy) {
+  if constexpr (requires { policy.record(); }) return policy.record();
+  if constexpr (requires { policy.recorded; }) return policy.recorded;  // It is erased already.
+  return Json::object();
+}
 
 }  // namespace legere

@@ -34,6 +34,12 @@ struct Sequence {
   std::int32_t passage_type = 0;
   TokenRange read{};  ///< The rows that the head reads.
   RandomKey key{};    ///< Its identity under dropout.
+  /// For a model that fuses windows: this is another window of the sequence before it, and shares its logits.
+  bool continues = false;
+
+  static std::size_t control_tokens(const PairTemplate& frame) {
+    return frame.prefix.size() + frame.middle.size() + frame.suffix.size();
+  }
 
   /// As in [CLS] question [SEP] passage [SEP]. Control tokens come only from the template, never from text.
   static Sequence pair(const PairTemplate& frame, std::span<const std::int32_t> question,

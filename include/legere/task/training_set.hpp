@@ -2,7 +2,10 @@
 #pragma once
 
 #include <functional>
+#include <numeric>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "legere/task/batch_queue.hpp"
@@ -16,14 +19,33 @@ struct Sample {
   std::function<double(std::span<const Logits>)> loss{};
 };
 
+/// What is known of a sample before it is built.
+struct SampleOrigin {
+  std::size_t example = 0;              ///< The position of its example in the data.
+  std::optional<std::size_t> option{};  ///< If it judges one option alone.
+  std::size_t window = 0;               ///< If it is tied to one.
+  std::size_t windows = 1;              ///< Of the whole passage.
+  bool gold = false;                    ///< It says that its window supports the right answer.
+  Index tokens = 0;                     ///< Its cost, in tokens that go forward and backward.
+};
+
 /// Samples are built when their step comes, so the set holds each passage's tokens only once.
 struct TrainingSet {
-  std::size_t size = 0;
+  std::vector<SampleOrigin> origins{};
   /// Builds the samples with the given numbers. It may consult the model through `scout`, which runs forward
   /// under the step's own dropout. Sequences take their keys from their sample's number.
   std::function<std::vector<Sample>(std::span<const std::size_t> numbers, BatchQueue& scout)> build{};
   /// Labelled answers that lie whole in no window, so that no sample teaches them.
   std::size_t unreachable = 0;
+  Index longest_sequence = 0;
+
+  std::size_t size() const { return origins.size(); }
+
+  std::vector<std::size_t> all_numbers() const {
+    std::vector<std::size_t> all(size());
+    std::iota(all.begin(), all.end(), 0);
+    return all;
+  }
 };
 
 }  // namespace legere

@@ -38,7 +38,7 @@ class LengthBudget {
  public:
   LengthBudget(int max_length, int overlap, Index model_limit, const PairTemplate& frame)
       : max_length_(max_length), overlap_(overlap) {
-    const Index controls = std::ssize(frame.prefix) + std::ssize(frame.middle) + std::ssize(frame.suffix);
+    const auto controls = static_cast<Index>(Sequence::control_tokens(frame));
     const Index shortest = controls + 8;
     require(max_length >= shortest && max_length <= model_limit, "the maximum length must be from ", shortest,
             " to ", model_limit, " tokens for this model, not ", max_length);

@@ -26,9 +26,8 @@ struct GradientCheck {
 namespace detail {
 
 inline double whole_loss(Learner& learner, const TrainingSet& set, const std::optional<nn::Noise>& noise) {
-  std::vector<std::size_t> all(set.size);
-  std::iota(all.begin(), all.end(), 0);
-  return learner.accumulate(set, all, noise);
+  const double weight = 1.0 / set.size();
+  return weight * learner.accumulate(set, set.all_numbers(), weight, noise).sum();
 }
 
 inline std::vector<double> download(const Device& device, Tensor tensor) {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -24,8 +26,13 @@ class Updater {
     learner.device().copy(learner.parameters().values(), anchors_.view);
   }
 
-  /// Consumes the gradients. One that is not finite never reaches the weights.
-  void step(const Update& update) const {
+  /// Each with the prefix of its tensors' names in a saved run.
+  std::array<std::pair<std::string, OwnedTensor>, 2> moments() const {
+    return {{{"first_moment/", first_moments_}, {"second_moment/", second_moments_}}};
+  }
+
+  /// Consumes the gradient, and returns its norm. One that is not finite never reaches the weights.
+  double step(const Update& update) const {
     const nn::TrainableParameters& parameters = learner_->parameters();
     const double norm = std::sqrt(learner_->device().sum_of_squares(parameters.gradients()));
     require(std::isfinite(norm), "the gradient is not finite at step ", update.step,
@@ -43,6 +50,7 @@ class Updater {
                                .rounded = part(parameters.rounded()),
                                .anchors = part(anchors_.view)});
     }
+    return norm;
   }
 
  private:

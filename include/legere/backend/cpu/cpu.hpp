@@ -6,6 +6,7 @@
 
 #include "legere/backend/cpu/attention.hpp"
 #include "legere/backend/cpu/blas_multiplier.hpp"
+#include "legere/backend/cpu/free_memory.hpp"
 #include "legere/backend/cpu/norm.hpp"
 #include "legere/backend/cpu/onednn_multiplier.hpp"
 #include "legere/backend/cpu/rows.hpp"
@@ -32,6 +33,7 @@ class CpuDevice final : public Device {
 
   const DeviceInfo& info() const override { return info_; }
 
+  Index free_memory() const override { return cpu::free_memory(); }
   Buffer allocate(Index bytes) const override { return cpu::allocate(bytes); }
   void zero(Tensor tensor) const override { cpu::zero(tensor); }
   void upload(Tensor host, Tensor to) const override { cpu::copy(host, to); }

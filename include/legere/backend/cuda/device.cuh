@@ -26,9 +26,12 @@ class CudaDevice final : public ThrustDevice<Stream> {
               .activation_type = type,
               .token_budget = token_budget,
               .products = linear_.description(),
-              .row_kernels = type == DType::bf16 ? "CUDA, fused attention" : "CUDA, plain attention"} {}
+              .row_kernels = type == DType::bf16 ? "CUDA, fused attention" : "CUDA, plain attention",
+              .on_host = false} {}
 
   const DeviceInfo& info() const override { return info_; }
+
+  Index free_memory() const override { return queue().free_memory(); }
 
   // Numbers cross in the host's type, and the GPU converts them.
   void upload(Tensor host, Tensor to) const override {

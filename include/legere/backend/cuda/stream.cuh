@@ -71,6 +71,21 @@ class Stream {
     return state_->stream.get();
   }
 
+  /// What the driver has left, and what the pool keeps without using it.
+  Index free_memory() const {
+    check(cudaStreamSynchronize(get()), "finish the GPU's work");
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "read the free memory");
+    const auto in_pool = [&](cudaMemPoolAttr attribute) {
+      std::uint64_t bytes = 0;
+      check(cudaMemPoolGetAttribute(state_->pool.get(), attribute, &bytes), "read the free memory");
+      return bytes;
+    };
+    return static_cast<Index>(free + in_pool(cudaMemPoolAttrReservedMemCurrent) -
+                              in_pool(cudaMemPoolAttrUsedMemCurrent));
+  }
+
   Buffer allocate(Index bytes) const {
     return {take(bytes), [self = *this](void* memory) { self.release(memory); }};
   }

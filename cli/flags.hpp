@@ -1,0 +1,102 @@
+// What the commands' flags have in common.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <limits>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "legere/legere.hpp"
+
+namespace legere::cli {
+
+/// Flags that cannot go together. The exit code is that of any wrong usage.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// For the library's checks of settings, where the settings came from flags.
+template <class Check>
+void as_usage(const Check& check) {
+  try {
+    check();
+  } catch (const Error& error) {
+    throw UsageError(error.what());
+  }
+}
+
+inline CLI::Validator whole_number_from(int least) {
+  return CLI::Range(least, std::numeric_limits<int>::max()).description("");
+}
+
+/// `names` are those of the enumerators, in their order.
+template <class Enum, class Names>
+CLI::Option* add_choice(CLI::App& command, const std::string& flag, Enum& value, const Names& choices,
+                        const std::string& help) {
+  const std::vector<std::string> names(choices.begin(), choices.end());
+  const auto set = [&value, names](const std::string& name) {
+    value = static_cast<Enum>(std::ranges::find(names, name) - names.begin());
+  };
+  return command.add_option_function<std::string>(flag, set, help)
+      ->check(CLI::IsMember(names))
+      ->default_str(names[static_cast<int>(value)]);
+}
+
+/// A flag that may be given again, with one value each time.
+inline CLI::Option* add_repeated(CLI::App& command, const std::string& flag, std::vector<std::string>& values,
+                                 const std::string& help) {
+  return command.add_option(flag, values, help)->allow_extra_args(false);
+}
+
+/// Runs a check of a file's examples, putting the file's name in front of what it finds.
+template <class Check>
+void naming_file(const std::string& file, const Check& check) {
+  file.empty() ? check() : detail::reading_at(file, check);
+}
+
+/// Examples, with the name of their file for messages.
+template <class Example>
+struct DataSet {
+  std::string file{};
+  std::vector<Example> examples{};
+};
+
+/// The flags that name a data set.
+struct DataFlags {
+  std::string data;
+  std::string documents;
+
+  void add_to(CLI::App& command) {
+    command.add_option("--data", data, "ReCAM, SQuAD or Doc2Dial, plain or gzipped; - is standard input")
+        ->required();
+    add_documents_to(command);
+  }
+
+  void add_documents_to(CLI::App& command) {
+    command.add_option("--docs", documents, "The documents of Doc2Dial's dialogues");
+  }
+
+  /// Calls `use` with a DataSet of whichever task the file is for.
+  template <class Use>
+  void visit(const Use& use) const {
+    std::visit([&]<class Example>(
+                   std::vector<Example>&& examples) { use(DataSet<Example>{data, std::move(examples)}); },
+               read_examples(data, documents));
+  }
+
+  /// A further file, of the same task. No name gives no examples.
+  template <class Example>
+  DataSet<Example> read_labelled(const std::string& file) const {
+    if (file.empty()) return {};
+    Examples examples = read_examples(file, documents);
+    auto* of_this_task = std::get_if<std::vector<Example>>(&examples);
+    require(of_this_task != nullptr, file, ": is not of the same task as ", data);
+    naming_file(file, [&] { require_labels(*of_this_task); });
+    return {file, std::move(*of_this_task)};
+  }
+};
+
+}  // namespace legere::cli
