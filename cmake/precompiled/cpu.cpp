@@ -7,5 +7,6 @@ template struct Cpu<Precision::automatic>;
 template struct Cpu<Fp32>;
 template struct Cpu<Bf16>;
 template struct Cpu<Fp64>;
+template struct Cpu<Int8>;
 
 }  // namespace legere

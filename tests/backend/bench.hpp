@@ -105,9 +105,11 @@ struct DeviceUnderTest {
 
 /// Three threads, so that work splits unevenly.
 inline std::vector<DeviceUnderTest> cpu_devices() {
-  std::vector<DeviceUnderTest> devices{{"fp64", [] { return Cpu<Fp64>{3}.open(); }, 1e-12},
-                                       {"fp32", [] { return Cpu<Fp32>{3}.open(); }, 5e-6},
-                                       {"bf16", [] { return Cpu<Bf16>{3}.open(); }, 2e-2}};
+  std::vector<DeviceUnderTest> devices{
+      {"fp64", [] { return Cpu<Fp64>{3}.open(); }, 1e-12},
+      {"fp32", [] { return Cpu<Fp32>{3}.open(); }, 5e-6},
+      {"fp32 on OpenBLAS alone", [] { return cpu::open_on<float>(3); }, 5e-6},
+      {"bf16", [] { return Cpu<Bf16>{3}.open(); }, 2e-2}};
 #ifdef LEGERE_WITH_ONEDNN
   // oneDNN has no bf16 on many processors. In fp32 the same packing, strides and post-ops run on all of them.
   const auto on_onednn = [] {

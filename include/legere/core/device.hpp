@@ -8,6 +8,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -19,7 +20,7 @@
 namespace legere {
 
 /// `automatic` is bf16 where the hardware multiplies it natively, and otherwise fp32.
-enum class Precision : std::uint8_t { automatic, fp32, bf16, fp64, fp8 };
+enum class Precision : std::uint8_t { automatic, fp32, bf16, fp64, fp8, int8 };
 
 // Arguments of a backend, as in Cpu<Fp32>.
 // NOLINTBEGIN(readability-identifier-naming): they stand among type names.
@@ -27,6 +28,7 @@ inline constexpr Precision Fp32 = Precision::fp32;
 inline constexpr Precision Bf16 = Precision::bf16;
 inline constexpr Precision Fp64 = Precision::fp64;
 inline constexpr Precision Fp8 = Precision::fp8;
+inline constexpr Precision Int8 = Precision::int8;
 // NOLINTEND(readability-identifier-naming)
 
 struct DeviceInfo {
@@ -37,6 +39,7 @@ struct DeviceInfo {
   Index token_budget = 0;  ///< Tokens in a batch that keep the device busy without wasting memory.
   std::string products{};  ///< The library and kernel behind matrix products.
   std::string row_kernels{};
+  bool quantized = false;  ///< Prediction multiplies in int8, and holds its tables in bf16.
 };
 
 /// A weight matrix [outputs, inputs] in the form that the device multiplies by.
@@ -149,7 +152,8 @@ class Device {
   /// Prepares fixed weights for many forward passes. The result serves no backward pass.
   virtual Operand pack(const OwnedTensor& weight) const = 0;
 
-  /// y = the sum of the rows looked up. The tables have the activation type or the master type.
+  /// y = the sum of the rows looked up. The tables have the activation type or the master type, or on a
+  /// quantized device bf16.
   virtual void gather(std::span<const Lookup> lookups, Tensor y) const = 0;
   /// Adds each row of `rows` to its row of the table, in a fixed order.
   virtual void scatter_add(Tensor rows, const Lookup& into) const = 0;
@@ -172,6 +176,11 @@ class Device {
 
   virtual double sum_of_squares(Tensor flat) const = 0;
   virtual void adam(const AdamArguments& arguments) const = 0;
+
+  /// Calls `load` on 0 to count - 1, from several threads if that fills the device's memory sooner.
+  virtual void for_each_load(std::size_t count, const std::function<void(std::size_t)>& load) const {
+    for (std::size_t i = 0; i < count; ++i) load(i);
+  }
 
   OwnedTensor new_tensor(DType type, Index rows, Index columns) const {
     Buffer storage = allocate(rows * columns * size_of(type));

@@ -11,12 +11,13 @@
 
 namespace legere::nn {
 
-/// Writes elements `first` onwards of a parameter, in row-major order and unrounded.
+/// Writes elements `first` onwards of a parameter, in row-major order and unrounded. Several threads may call
+/// it at once.
 using ValueSource = std::function<void(ParameterId id, Index first, std::span<float> out)>;
 
 /// What the layers see of one parameter.
 struct ParameterViews {
-  Tensor value{};     ///< In the master type. Absent for a packed matrix.
+  Tensor value{};  ///< In the master type, but for a quantized device's tables. Absent for a packed matrix.
   Operand operand{};  ///< If it is multiplied by.
   Tensor gradient{};  ///< In training.
 };
@@ -34,19 +35,21 @@ inline void upload_parameter(const Device& device, const ValueSource& source, Pa
 /// Immutable, and holding each matrix only in the form that the device multiplies by.
 class PackedParameters {
  public:
-  PackedParameters(const Device& device, const ParameterTable& table, const ValueSource& source) {
-    for (ParameterId id = 0; id < table.size(); ++id) {
+  PackedParameters(const Device& device, const ParameterTable& table, const ValueSource& source)
+      : views_(table.size()), storage_(table.size()) {
+    device.for_each_load(table.size(), [&](ParameterId id) {
       const Parameter& parameter = table[id];
-      const OwnedTensor value =
-          device.new_tensor(device.info().master_type, parameter.rows, parameter.columns);
+      const bool narrow = device.info().quantized && parameter.role == Role::table;
+      const OwnedTensor value = device.new_tensor(narrow ? DType::bf16 : device.info().master_type,
+                                                  parameter.rows, parameter.columns);
       upload_parameter(device, source, id, value.view);
-      ParameterViews& views = views_.emplace_back();
+      ParameterViews& views = views_[id];
       if (parameter.multiplied) views.operand = device.pack(value);
       if (parameter.role != Role::matrix) {
         views.value = value.view;
-        storage_.push_back(value.storage);
+        storage_[id] = value.storage;
       }
-    }
+    });
   }
 
   std::span<const ParameterViews> views() const { return views_; }

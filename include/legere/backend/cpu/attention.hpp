@@ -5,9 +5,9 @@
 // lanes, and any number of keys needs no mask. With Q scaled by 1 / sqrt(head size) and M the dropout
 // factors:
 //
-//     Pᵀ = softmax(K Qᵀ)           Yᵀ = Vᵀ (Pᵀ ∘ M)
+//     Pᵀ = softmax(K Qᵀ)           Y = (Pᵀ ∘ M)ᵀ V
 //     dV = (Pᵀ ∘ M) dY             dSᵀ = Pᵀ ∘ ((V dYᵀ) ∘ M - δ),  δ = the row sums of dY ∘ Y
-//     dK = dSᵀ Q                   dQᵀ = Kᵀ dSᵀ / sqrt(head size)
+//     dK = dSᵀ Q                   dQ = dS K / sqrt(head size)
 #pragma once
 
 #include <algorithm>
@@ -18,6 +18,7 @@
 #include "legere/backend/cpu/dropout.hpp"
 #include "legere/backend/cpu/libraries.hpp"
 #include "legere/backend/cpu/rows.hpp"
+#include "legere/backend/cpu/shuffle.hpp"
 #include "legere/backend/cpu/small_product.hpp"
 #include "legere/core/device.hpp"
 
@@ -37,10 +38,14 @@ class AttentionWorker {
         size_(a_.q.columns / a_.heads),
         padded_size_(round_up(size_, panel_width<Real>)),
         scale_(1 / std::sqrt(static_cast<Real>(size_))),
-        keys_(a_.keys.longest, size_),
-        values_(a_.keys.longest, size_),
+        keys_(a_.keys.longest, padded_size_),
+        values_(a_.keys.longest, padded_size_),
         scores_(a_.keys.longest, block),
-        transposed_(size_, block) {
+        transposed_(size_, block),
+        padded_(block, padded_size_) {
+    if (size_ < padded_size_) {
+      for (auto* matrix : {&keys_, &values_, &padded_}) zero(matrix->view());
+    }
     factors_.fill(1);
   }
 
@@ -51,8 +56,8 @@ class AttentionWorker {
     head_ = task % a_.heads;
     first_key_ = index_at(a_.keys.offsets, sequence);
     key_count_ = index_at(a_.keys.offsets, sequence + 1) - first_key_;
-    copy(own_keys(a_.k), keys_.view().row_range(0, key_count_));
-    copy(own_keys(a_.v), values_.view().row_range(0, key_count_));
+    widen(own_keys(a_.k), filled(keys_));
+    widen(own_keys(a_.v), filled(values_));
 
     const Index end = index_at(a_.queries.offsets, sequence + 1);
     for (first_query_ = index_at(a_.queries.offsets, sequence); first_query_ < end; first_query_ += block) {
@@ -64,8 +69,19 @@ class AttentionWorker {
           query_keys_[i] = a_.dropout.row_key(identities[i], static_cast<std::uint32_t>(head_));
         }
       }
+      prefetch(own_queries(a_.q));
       key_products(keys_, a_.q, scale_, scores_);
       visit();
+    }
+  }
+
+  /// A head's rows are short and far apart: too short for a call to memcpy, and too far to arrive unasked.
+  static void widen(Tensor from, Tensor to) {
+    constexpr Index ahead = 8;
+    for (Index row = 0; row < from.rows; ++row) {
+      if (row + ahead < from.rows) prefetch(from.row_range(row + ahead, 1));
+      for_lanes<T>(from.columns,
+                   [in = from.row<T>(row), out = to.row<Real>(row)](Lanes at) { at.put(out, at.of(in)); });
     }
   }
 
@@ -75,6 +91,10 @@ class AttentionWorker {
   Tensor own_queries(Tensor t) const {
     return t.row_range(first_query_, query_count_).column_range(head_ * size_, size_);
   }
+  /// The part in use of a [keys, padded head size] matrix.
+  Tensor filled(Scratch<Real>& matrix) const {
+    return matrix.view().row_range(0, key_count_).column_range(0, size_);
+  }
   /// The part in use of a [keys, block] matrix.
   Tensor used(Scratch<Real>& matrix) const {
     return matrix.view().row_range(0, key_count_).column_range(0, width_);
@@ -82,26 +102,21 @@ class AttentionWorker {
 
   /// out [keys, queries] = per_key (factor * per_query)ᵀ
   void key_products(Scratch<Real>& per_key, Tensor per_query, Real factor, Scratch<Real>& out) {
-    const Tensor from = own_queries(per_query);
     const Tensor to = transposed_.view().column_range(0, width_);
     if (query_count_ < width_) zero(to);
-    for (Index query = 0; query < from.rows; ++query) {
-      for (Index i = 0; i < from.columns; ++i)
-        to.row<Real>(i)[query] = factor * convert<Real>(from.row<T>(query)[i]);
-    }
-    small_product<Real>({per_key[0], size_, 1}, to, used(out), false);
+    transpose<T>(own_queries(per_query), to, factor);
+    small_product<Real>({per_key[0], padded_size_, 1}, to, used(out), false);
   }
 
   /// per_query = factors ∘ (weightsᵀ per_key), where weights is [keys, queries].
   void sum_over_keys(Scratch<Real>& weights, Scratch<Real>& per_key, const PerQuery& factors,
                      Tensor per_query) {
-    const Tensor from = transposed_.view().column_range(0, width_);
     const Tensor to = own_queries(per_query);
-    small_product<Real>({per_key[0], 1, size_}, used(weights), from, false);
+    small_product<Real>({weights[0], 1, block}, per_key.view().row_range(0, key_count_),
+                        padded_.view().row_range(0, query_count_), false);
     for (Index query = 0; query < to.rows; ++query) {
-      const Real factor = factors[query];
-      for (Index i = 0; i < to.columns; ++i)
-        to.row<T>(query)[i] = convert<T>(factor * from.row<Real>(i)[query]);
+      for_lanes<T>(size_, [from = padded_[query], out = to.row<T>(query),
+                           factor = V(factors[query])](Lanes at) { at.put(out, at.of(from) * factor); });
     }
   }
 
@@ -120,7 +135,7 @@ class AttentionWorker {
   Index size_;
   Index padded_size_;
   Real scale_;
-  Scratch<Real> keys_, values_, scores_, transposed_;
+  Scratch<Real> keys_, values_, scores_, transposed_, padded_;
   Index head_ = 0, first_key_ = 0, key_count_ = 0, first_query_ = 0, query_count_ = 0, width_ = 0;
 
  private:
@@ -140,23 +155,42 @@ class AttentionForward : AttentionWorker<T> {
  private:
   using Real = RealOf<T>;
   using PerQuery = typename AttentionWorker<T>::PerQuery;
+  using AttentionWorker<T>::block;
 
+  /// A panel of queries at a time, so that its maxima and sums stay in registers.
   [[gnu::flatten]] void exponentiate(PerQuery& maxima, PerQuery& sums) {
+    using V = Vector<T>;
     const Tensor scores = this->used(this->scores_);
-    maxima.fill(-std::numeric_limits<Real>::infinity());
-    for (Index key = 0; key < scores.rows; ++key) {
-      for (Index i = 0; i < scores.columns; i += lanes<T>) {
-        store_vector(&maxima[i], xsimd::max(load_vector(&maxima[i]), load_vector(scores.row<Real>(key) + i)));
+    for (Index left = 0; left < scores.columns; left += panel_width<Real>) {
+      const Index right = left + lanes<T>;
+      Real* const end = scores.row<Real>(scores.rows);
+      V left_max(-std::numeric_limits<Real>::infinity());
+      V right_max = left_max;
+      for (const Real* row = scores.row<Real>(0); row < end; row += block) {
+        left_max = xsimd::max(left_max, load_vector(row + left));
+        right_max = xsimd::max(right_max, load_vector(row + right));
       }
+      V left_sum(0);
+      V right_sum(0);
+      for (Real* row = scores.row<Real>(0); row < end; row += block) {
+        const V left_weight = Math<Real>::exp(load_vector(row + left) - left_max);
+        const V right_weight = Math<Real>::exp(load_vector(row + right) - right_max);
+        left_sum += left_weight;
+        right_sum += right_weight;
+        store_vector(row + left, left_weight);
+        store_vector(row + right, right_weight);
+      }
+      store_vector(&maxima[left], left_max);
+      store_vector(&maxima[right], right_max);
+      store_vector(&sums[left], left_sum);
+      store_vector(&sums[right], right_sum);
     }
+    if (!this->a_.dropout.enabled()) return;
     for (Index key = 0; key < scores.rows; ++key) {
       Real* row = scores.row<Real>(key);
       const Real* factors = this->factors_of(key);
-      for (Index i = 0; i < scores.columns; i += lanes<T>) {
-        const Vector<T> weight = Math<Real>::exp(load_vector(row + i) - load_vector(&maxima[i]));
-        store_vector(&sums[i], load_vector(&sums[i]) + weight);
-        store_vector(row + i, weight * load_vector(factors + i));
-      }
+      for (Index i = 0; i < scores.columns; i += lanes<T>)
+        store_vector(row + i, load_vector(row + i) * load_vector(factors + i));
     }
   }
 
@@ -180,20 +214,14 @@ class AttentionBackward : AttentionWorker<T> {
         d_(gradients),
         d_scores_(arguments.keys.longest, block),
         d_keys_(arguments.keys.longest, this->padded_size_),
-        d_values_(arguments.keys.longest, this->padded_size_),
-        padded_(block, this->padded_size_) {
-    zero(padded_.view());
-  }
+        d_values_(arguments.keys.longest, this->padded_size_) {}
 
   void operator()(Index task) {
     zero(d_keys_.view());
     zero(d_values_.view());
     this->for_blocks(task, [this] { differentiate(); });
-    const auto filled = [this](Scratch<Real>& sums) {
-      return sums.view().row_range(0, this->key_count_).column_range(0, this->size_);
-    };
-    copy(filled(d_keys_), this->own_keys(d_.k));
-    copy(filled(d_values_), this->own_keys(d_.v));
+    copy(this->filled(d_keys_), this->own_keys(d_.k));
+    copy(this->filled(d_values_), this->own_keys(d_.v));
   }
 
  private:
@@ -231,8 +259,8 @@ class AttentionBackward : AttentionWorker<T> {
 
   /// per_key += weights per_query, where weights is [keys, queries].
   void sum_over_queries(Scratch<Real>& weights, Tensor per_query, Scratch<Real>& per_key) {
-    const Tensor rows = padded_.view().row_range(0, this->query_count_);
-    copy(this->own_queries(per_query), rows.column_range(0, this->size_));
+    const Tensor rows = this->padded_.view().row_range(0, this->query_count_);
+    this->widen(this->own_queries(per_query), rows.column_range(0, this->size_));
     small_product<Real>({weights[0], block, 1}, rows, per_key.view().row_range(0, this->key_count_), true);
   }
 
@@ -247,7 +275,7 @@ class AttentionBackward : AttentionWorker<T> {
   }
 
   AttentionGradients d_;
-  Scratch<Real> d_scores_, d_keys_, d_values_, padded_;
+  Scratch<Real> d_scores_, d_keys_, d_values_;
 };
 
 inline Index attention_tasks(const AttentionArguments& a) {

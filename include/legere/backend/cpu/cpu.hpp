@@ -6,10 +6,13 @@
 
 #include "legere/backend/cpu/attention.hpp"
 #include "legere/backend/cpu/blas_multiplier.hpp"
+#include "legere/backend/cpu/int8_multiplier.hpp"
 #include "legere/backend/cpu/norm.hpp"
+#include "legere/backend/cpu/onednn_integer_kernel.hpp"
 #include "legere/backend/cpu/onednn_multiplier.hpp"
 #include "legere/backend/cpu/rows.hpp"
 #include "legere/backend/cpu/update.hpp"
+#include "legere/backend/cpu/usable_threads.hpp"
 #include "legere/core/device.hpp"
 
 namespace legere {
@@ -19,16 +22,17 @@ namespace cpu {
 template <class T>
 class CpuDevice final : public Device {
  public:
-  CpuDevice(int threads, std::unique_ptr<const Multiplier> multiplier)
+  CpuDevice(int threads, std::unique_ptr<const Multiplier> multiplier, bool quantized = false)
       : threads_(threads),
         multiplier_(std::move(multiplier)),
         info_{.name = "cpu",
               .activation_type = dtype_of<T>,
               .master_type = dtype_of<RealOf<T>>,
               .threads = threads,
-              .token_budget = std::clamp<Index>(Index{256} * threads, 2048, 8192),
+              .token_budget = std::clamp<Index>(Index{256} * threads, 2048, quantized ? 4096 : 8192),
               .products = multiplier_->description(),
-              .row_kernels = concat("xsimd, ", xsimd::default_arch::name(), ", ", lanes<T>, " lanes")} {}
+              .row_kernels = concat("xsimd, ", xsimd::default_arch::name(), ", ", lanes<T>, " lanes"),
+              .quantized = quantized} {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -98,6 +102,12 @@ class CpuDevice final : public Device {
   double sum_of_squares(Tensor flat) const override { return cpu::sum_of_squares<RealOf<T>>(threads_, flat); }
   void adam(const AdamArguments& a) const override { cpu::adam<T>(threads_, a); }
 
+  void for_each_load(std::size_t count, const std::function<void(std::size_t)>& load) const override {
+    constexpr int most_threads = 4;  // Each holds a matrix in fp32 while it packs it.
+    for_chunks(std::min(threads_, most_threads), static_cast<Index>(count), 1,
+               [&](Index i, Index) { load(i); });
+  }
+
  private:
   int threads_;
   std::unique_ptr<const Multiplier> multiplier_;
@@ -112,19 +122,32 @@ inline std::unique_ptr<const Multiplier> native_bf16_multiplier([[maybe_unused]]
   return nullptr;
 }
 
-template <class T>
-std::shared_ptr<const Device> open_on_blas(int threads) {
-  return std::make_shared<CpuDevice<T>>(threads, std::make_unique<BlasMultiplier<T>>(threads));
+inline std::unique_ptr<const IntegerKernel> fastest_integer_kernel() {
+#ifdef LEGERE_WITH_ONEDNN
+  if (OnednnIntegerKernel::suits_processor()) return std::make_unique<OnednnIntegerKernel>();
+#endif
+  return std::make_unique<VectorIntegerKernel<NativeSteps>>();
+}
+
+template <class T, class Products = BlasMultiplier<T>>
+std::shared_ptr<const Device> open_on(int threads) {
+  return std::make_shared<CpuDevice<T>>(threads, std::make_unique<Products>(threads));
+}
+
+inline std::shared_ptr<const Device> open_in_int8(int threads, std::unique_ptr<const IntegerKernel> kernel) {
+  return std::make_shared<CpuDevice<float>>(
+      threads, std::make_unique<Int8Multiplier>(threads, std::move(kernel)), true);
 }
 
 }  // namespace cpu
 
-/// Runs on the processor, in the precision given or else the fastest that it has.
+/// Runs on the processor, in the precision given or else in bf16 where it is native and otherwise in fp32.
+/// Int8 is for prediction: such a pipeline trains in fp32.
 template <Precision P = Precision::automatic>
 struct Cpu {
   static_assert(P != Fp8, "Only the GPU has fp8: use Cuda<Fp8>.");
 
-  int threads = 0;  ///< 0 is OpenMP's default: OMP_NUM_THREADS, or else every core that the process may use.
+  int threads = 0;  ///< 0 is OMP_NUM_THREADS, or else the cores that affinity and CPU quota allow.
 
   std::shared_ptr<const Device> open() const;
 };
@@ -134,16 +157,21 @@ std::shared_ptr<const Device> Cpu<P>::open() const {
   constexpr int most_threads = 1024;
   require(threads >= 0 && threads <= most_threads, "threads must be from 0 to ", most_threads, ", not ",
           threads);
-  const int count = threads > 0 ? threads : omp_get_max_threads();
+  const int count = threads > 0 ? threads : cpu::usable_threads();
   if constexpr (P == Precision::automatic || P == Precision::bf16) {
     if (auto native = cpu::native_bf16_multiplier(count)) {
       return std::make_shared<cpu::CpuDevice<Bfloat16>>(count, std::move(native));
     }
   }
   if constexpr (P == Precision::bf16) {
-    return cpu::open_on_blas<Bfloat16>(count);
+    return cpu::open_on<Bfloat16>(count);
+  } else if constexpr (P == Precision::fp64) {
+    return cpu::open_on<double>(count);
+  } else if constexpr (P == Precision::int8) {
+    return cpu::open_in_int8(count, cpu::fastest_integer_kernel());
   } else {
-    return cpu::open_on_blas<std::conditional_t<P == Precision::fp64, double, float>>(count);
+    return cpu::PanelMultiplier::suits_processor() ? cpu::open_on<float, cpu::PanelMultiplier>(count)
+                                                   : cpu::open_on<float>(count);
   }
 }
 
@@ -152,6 +180,7 @@ extern template struct Cpu<Precision::automatic>;
 extern template struct Cpu<Fp32>;
 extern template struct Cpu<Bf16>;
 extern template struct Cpu<Fp64>;
+extern template struct Cpu<Int8>;
 #endif
 
 }  // namespace legere

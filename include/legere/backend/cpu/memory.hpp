@@ -23,6 +23,17 @@ inline Buffer allocate(Index bytes) {
   return {memory, [](void* owned) { std::free(owned); }};
 }
 
+/// Starts to bring a few rows into the cache, where their stride would keep the processor from doing so
+/// itself.
+inline void prefetch(Tensor rows) {
+  const Index bytes = rows.columns * size_of(rows.type);
+  for (Index row = 0; row < rows.rows; ++row) {
+    const auto* first = static_cast<const std::byte*>(rows.row_range(row, 1).data);
+    for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(first + at);
+  }
+  asm volatile("");  // GCC takes a function of nothing but prefetches for one without effect.
+}
+
 template <class From, class To>
 void convert_row(const From* from, To* to, Index count) {
 #pragma omp simd

@@ -7,13 +7,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <oneapi/dnnl/dnnl.hpp>
 #include <string>
 #include <unordered_map>
 
 #include "legere/backend/cpu/memory.hpp"
+#include "legere/backend/cpu/onednn.hpp"
 #include "legere/backend/cpu/product.hpp"
-#include "legere/backend/cpu/threads.hpp"
 
 namespace legere::cpu {
 
@@ -23,29 +22,18 @@ class OnednnMultiplier final : public Multiplier {
   OnednnMultiplier(DType type, int threads) : type_(type), threads_(threads) {}
 
   /// Whether the processor has bf16 dot products. Plain AVX-512 only emulates them, slower than fp32.
-  static bool has_native_bf16() {
-    // oneDNN's x86 instruction sets are bit masks that include the sets which they extend.
-    const auto wanted = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
-    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
-  }
+  static bool has_native_bf16() { return onednn::processor_has(dnnl::cpu_isa::avx512_core_bf16); }
 
-  std::string description() const override {
-    const dnnl_version_t& version = *dnnl::version();
-    return concat("oneDNN ", version.major, ".", version.minor, ", ",
-                  typical_product(768, 768).impl_info_str());
-  }
+  std::string description() const override { return onednn::describe(typical_product(768, 768)); }
 
   Operand pack(const OwnedTensor& weight) const override {
-    return guarded([&]() -> Operand {
+    return onednn::on_threads(threads_, [&]() -> Operand {
       const Tensor& w = weight.view;
       const auto layout = std::make_shared<const Layout>(typical_product(w.rows, w.columns).weights_desc());
       const Buffer storage = allocate(static_cast<Index>(layout->get_size()));
       const OwnedTensor rounded = converted(weight, type_);
-      dnnl::memory from(describe(rounded.view, true), engine_, rounded.view.data);
-      dnnl::memory to(*layout, engine_, storage.get());
-      dnnl::stream stream(engine_);
-      dnnl::reorder(from, to).execute(stream, from, to);
-      stream.wait();
+      onednn::reorder({describe(rounded.view, true), engine_, rounded.view.data},
+                      {*layout, engine_, storage.get()});
       return {{storage.get(), type_, w.rows, w.columns, w.columns}, storage, layout};
     });
   }
@@ -53,7 +41,7 @@ class OnednnMultiplier final : public Multiplier {
   void multiply(const Product& p) const override {
     p.check_shapes();
     if (p.c.size() == 0) return;
-    guarded([&] {
+    onednn::on_threads(threads_, [&] {
       const std::shared_ptr<const Plan> plan = plan_for(p);
       // A scratchpad of the caller's own lets several threads run one primitive at once.
       const Buffer scratchpad = allocate(static_cast<Index>(plan->scratchpad.get_size()));
@@ -77,16 +65,6 @@ class OnednnMultiplier final : public Multiplier {
     Layout a, b, c, bias, scratchpad;
     dnnl::matmul primitive;
   };
-
-  template <class Body>
-  std::invoke_result_t<Body> guarded(const Body& body) const {
-    const ThreadCount threads(threads_);
-    try {
-      return body();
-    } catch (const dnnl::error& error) {
-      fail("oneDNN: ", error.what());
-    }
-  }
 
   static dnnl::memory::data_type data_type(DType type) {
     return type == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;

@@ -35,12 +35,13 @@ void sum_into_rows(int threads, Tensor y, const AddTerms& add_terms) {
 
 template <class T>
 void gather(int threads, std::span<const Lookup> lookups, Tensor y) {
+  using Narrowest = std::conditional_t<std::is_same_v<T, double>, double, Bfloat16>;
   sum_into_rows<T>(threads, y, [&](Index row, RealOf<T>* sum) {
     for (const Lookup& lookup : lookups) {
       const Index index = index_at(lookup.indices, row);
       require(index >= 0 && index < lookup.table.rows, "gather: no row ", index, " in a table of ",
               lookup.table.rows);
-      with_element_type<T>(lookup.table.type, [&]<class Entry>(Entry) {
+      with_element_type<Narrowest>(lookup.table.type, [&]<class Entry>(Entry) {
         add_row(lookup.table.row<Entry>(index), sum, y.columns);
       });
     }

@@ -161,7 +161,7 @@ struct Math {
     }
   }
 
- private:
+ protected:
   /// Horner's rule, lowest coefficient first.
   template <class... Higher>
   static V polynomial([[maybe_unused]] const V& x, double lowest, Higher... higher) {

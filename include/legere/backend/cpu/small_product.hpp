@@ -24,10 +24,26 @@ struct Strided {
   }
 };
 
-/// One block of c, held in registers. Six rows of two vectors leave four of AVX2's sixteen for operands.
+/// Six rows of two vectors leave four of AVX2's sixteen registers for operands.
+inline constexpr int block_rows = 6;
+
+/// Covers the rows with blocks, and calls `body(height as a constant, first row)` on each.
+template <class Body>
+void for_row_blocks(Index rows, const Body& body) {
+  Index row = 0;
+  const auto take = [&](auto height) {
+    for (; row + height() <= rows; row += height()) body(height, row);
+  };
+  take(std::integral_constant<int, block_rows>{});
+  take(std::integral_constant<int, 4>{});
+  take(std::integral_constant<int, 2>{});
+  take(std::integral_constant<int, 1>{});
+}
+
+/// One block of c, held in registers.
 template <int Rows, class Real>
-void multiply_block(Strided<Real> a, const Real* b, Index b_stride, Real* c, Index c_stride, Index depth,
-                    bool add) {
+[[gnu::always_inline]] inline void multiply_block(Strided<Real> a, const Real* b, Index b_stride, Real* c,
+                                                  Index c_stride, Index depth, bool add) {
   using V = Vector<Real>;
   V left[Rows];   // NOLINT(modernize-avoid-c-arrays)
   V right[Rows];  // NOLINT(modernize-avoid-c-arrays)
@@ -37,7 +53,7 @@ void multiply_block(Strided<Real> a, const Real* b, Index b_stride, Real* c, Ind
     right[r] = add ? load_vector(c + r * c_stride + lanes<Real>) : V(0);
   }
   const Real* column = a.data;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (Index k = 0; k < depth; ++k, column += a.column_step, b += b_stride) {
     const V b_left = load_vector(b);
     const V b_right = load_vector(b + lanes<Real>);
@@ -61,19 +77,12 @@ void small_product(Strided<Real> a, Tensor b, Tensor c, bool add) {
   constexpr Index depth_at_once = 64;  // Keeps the slice of b in the first cache.
   for (Index k = 0; k < b.rows; k += depth_at_once) {
     const Index depth = std::min(depth_at_once, b.rows - k);
-    Index row = 0;
-    const auto take_rows = [&]<int Rows>(std::integral_constant<int, Rows>) {
-      for (; row + Rows <= c.rows; row += Rows) {
-        for (Index column = 0; column < c.columns; column += panel_width<Real>) {
-          multiply_block<Rows>(a.from(row, k), b.row<Real>(k) + column, b.stride, c.row<Real>(row) + column,
+    for_row_blocks(c.rows, [&](auto rows, Index row) {
+      for (Index column = 0; column < c.columns; column += panel_width<Real>) {
+        multiply_block<rows()>(a.from(row, k), b.row<Real>(k) + column, b.stride, c.row<Real>(row) + column,
                                c.stride, depth, add || k > 0);
-        }
       }
-    };
-    take_rows(std::integral_constant<int, 6>{});
-    take_rows(std::integral_constant<int, 4>{});
-    take_rows(std::integral_constant<int, 2>{});
-    take_rows(std::integral_constant<int, 1>{});
+    });
   }
 }
 

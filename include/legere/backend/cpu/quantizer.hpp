@@ -1,0 +1,210 @@
+// Rows of fp32 as rows of 8-bit integers with one scale each: a token's activations, or a channel's weights.
+//
+// A few input channels of a trained encoder are tens of times larger than the rest, and would take the whole
+// range. Both operands are therefore changed first, in a way that leaves their product as it was:
+//
+//     x' = H (x ∘ d)        w' = H (w / d) / n        x' · w' = x · w
+//
+// H is the Hadamard transform on blocks of n channels, which spreads an outlier over its block (Ashkboos et
+// al. 2024, QuaRot). d shrinks the channels that the weights make little use of, and has random signs,
+// without which H would gather a row's mean into one place.
+//
+// The scale leaves room for arithmetic in 16 bits. A row is cut into runs of 64 integers, each of two halves:
+//   - every integer is within ±127;
+//   - every half has a length (2-norm) of at most 181, so by Cauchy and Schwarz the dot product of two
+//     halves is within ±32,761;
+//   - the weights i and i + 16 of a half sum to within ±128, so their dot product with two unsigned bytes is
+//     within ±32,640.
+// Word i of a run's 16 holds the integers i, i + 16, i + 32 and i + 48, from its lowest byte up.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+#include "legere/backend/cpu/libraries.hpp"
+#include "legere/backend/cpu/shuffle.hpp"
+#include "legere/core/random.hpp"
+
+namespace legere::cpu {
+
+inline constexpr Index run_length = 64;
+inline constexpr Index words_per_run = run_length / 4;
+/// Four activations of zero. Activations are stored unsigned, with 128 added; weights are signed.
+inline constexpr std::uint32_t zero_activations = 0x80808080U;
+
+constexpr Index words_for(Index columns) { return divide_up(columns, run_length) * words_per_run; }
+
+/// The n of the Hadamard transform.
+constexpr Index rotation_size(Index columns) {
+  const Index padded = round_up(columns, run_length);
+  return std::min<Index>(padded & -padded, 256);
+}
+
+/// The factors by which each input channel is multiplied before the rotation.
+struct ChannelFactors {
+  std::vector<float> of_activations{};  ///< d
+  std::vector<float> of_weights{};      ///< 1 / (d n)
+
+  /// `squares` are the sums of each input channel's squared weights.
+  static ChannelFactors balancing(const std::vector<float>& squares) {
+    const float largest = std::max(*std::ranges::max_element(squares), std::numeric_limits<float>::min());
+    const auto n = static_cast<float>(rotation_size(std::ssize(squares)));
+    ChannelFactors factors;
+    for (std::size_t i = 0; i < squares.size(); ++i) {
+      // The column's length to the power 3/4. The best power is 1/2 if the activations are all of one size,
+      // and 1 if they are large just where the weights are small.
+      const float size = std::pow(std::max(squares[i] / largest, 1e-12F), 0.375F);
+      const float d = (RandomKey{}[i].bits & 1U) != 0 ? size : -size;
+      factors.of_activations.push_back(d);
+      factors.of_weights.push_back(1 / (d * n));
+    }
+    return factors;
+  }
+};
+
+/// Each thread needs its own.
+class Quantizer {
+ public:
+  explicit Quantizer(const ChannelFactors& factors)
+      : factors_(&factors),
+        columns_(std::ssize(factors.of_weights)),
+        rotated_(1, round_up(columns_, run_length)) {}
+
+  /// These two fill `words_for(columns)` words, and return the scale: NaN if the row is not finite.
+  float activations(const float* row, std::uint32_t* words) {
+    rotate(row, factors_->of_activations.data());
+    return round(scale<false>(), 0, words);
+  }
+  float weights(const float* row, std::uint32_t* words) {
+    rotate(row, factors_->of_weights.data());
+    return round(scale<true>(), zero_activations, words);
+  }
+
+ private:
+  using V = Vector<float>;
+  static constexpr Index width = lanes<float>;
+  static constexpr Index quarter = words_per_run;
+
+  template <std::size_t Count>
+  static void butterflies(std::array<V, Count>& values) {
+#pragma GCC unroll 4
+    for (std::size_t distance = 1; distance < Count; distance *= 2) {
+#pragma GCC unroll 16
+      for (std::size_t i = 0; i < Count; ++i) {
+        if ((i & distance) != 0) continue;
+        const V sum = values[i] + values[i + distance];
+        values[i + distance] = values[i] - values[i + distance];
+        values[i] = sum;
+      }
+    }
+  }
+
+  /// The transform of one run, all in registers.
+  static void rotate_run(const float* in, const float* factors, float* out) {
+    std::array<V, run_length / width> run;
+#pragma GCC unroll 16
+    for (std::size_t i = 0; i < run.size(); ++i) {
+      V v = load_vector(in + i * width) * load_vector(factors + i * width);
+      for_lane_pairs<float>([&]<class Pairs>(Pairs, int) {
+        v = xsimd::fma(v, shuffled<Pairs::upper_from_second>(V(1), V(-1)), shuffled<Pairs::partner>(v, v));
+      });
+      run[i] = v;
+    }
+    butterflies(run);
+#pragma GCC unroll 16
+    for (std::size_t i = 0; i < run.size(); ++i) store_vector(out + i * width, run[i]);
+  }
+
+  /// The last stages of the transform, across each `Runs` runs.
+  template <std::size_t Runs>
+  void join_runs() {
+    float* const end = rotated_[0] + rotated_.stride();
+    for (float* block = rotated_[0]; block < end; block += Runs * run_length) {
+      for (float* at = block; at < block + run_length; at += width) {
+        std::array<V, Runs> across;
+#pragma GCC unroll 4
+        for (std::size_t i = 0; i < Runs; ++i) across[i] = load_vector(at + i * run_length);
+        butterflies(across);
+#pragma GCC unroll 4
+        for (std::size_t i = 0; i < Runs; ++i) store_vector(at + i * run_length, across[i]);
+      }
+    }
+  }
+
+  [[gnu::flatten]] void rotate(const float* row, const float* factors) {
+    float* out = rotated_[0];
+    const Index whole = columns_ - columns_ % run_length;
+    for (Index first = 0; first < whole; first += run_length)
+      rotate_run(row + first, factors + first, out + first);
+    if (whole < columns_) {
+      std::array<float, 2 * run_length> padded{};
+      std::copy(row + whole, row + columns_, padded.begin());
+      std::copy(factors + whole, factors + columns_, padded.begin() + run_length);
+      rotate_run(padded.data(), padded.data() + run_length, out + whole);
+    }
+    if (rotation_size(columns_) == 2 * run_length) join_runs<2>();
+    if (rotation_size(columns_) == 4 * run_length) join_runs<4>();
+  }
+
+  /// The least scale that keeps the bounds. Rounding adds up to sqrt(32) / 2 to a length, and 1 to a pair.
+  template <bool BoundsPairs>
+  [[gnu::flatten]] float scale() {
+    V largest(0);
+    V longest(0);
+    V total(0);
+    const float* const end = rotated_[0] + rotated_.stride();
+    for (const float* half = rotated_[0]; half < end; half += 2 * quarter) {
+      V squares(0);
+      V own_largest(0);
+#pragma GCC unroll 4
+      for (Index i = 0; i < quarter; i += width) {
+        const V first = load_vector(half + i);
+        const V second = load_vector(half + quarter + i);
+        squares = xsimd::fma(first, first, xsimd::fma(second, second, squares));
+        own_largest = xsimd::max(own_largest, xsimd::max(xsimd::abs(first), xsimd::abs(second)));
+        if constexpr (BoundsPairs) own_largest = xsimd::max(own_largest, xsimd::abs(first + second));
+      }
+      for_lane_pairs<float>(
+          [&]<class Pairs>(Pairs, int) { squares += shuffled<Pairs::partner>(squares, squares); });
+      largest = xsimd::max(largest, own_largest);
+      longest = xsimd::max(longest, squares);
+      total += squares;
+    }
+    V scale = xsimd::max(largest * V(1.0F / 127), xsimd::sqrt(longest) * V(1.0F / 178));
+    for_lane_pairs<float>(
+        [&]<class Pairs>(Pairs, int) { scale = xsimd::max(scale, shuffled<Pairs::partner>(scale, scale)); });
+    constexpr float least = 1e-18F;  // What is too small to be squared must round to 0.
+    return std::isfinite(total.get(0)) ? std::max(scale.get(0), least)
+                                       : std::numeric_limits<float>::quiet_NaN();
+  }
+
+  [[gnu::flatten]] float round(float scale, std::uint32_t flipped_bits, std::uint32_t* words) {
+    const V inverse(1 / scale);
+    const V rounder(0x1p23F + 128);  // Adding it leaves the integer, plus 128, in the lowest byte.
+    const float* const end = rotated_[0] + rotated_.stride();
+    for (const float* run = rotated_[0]; run < end; run += run_length, words += words_per_run) {
+#pragma GCC unroll 4
+      for (Index i = 0; i < quarter; i += width) {
+        const auto byte = [&](Index j) {
+          return std::bit_cast<Words>(xsimd::fma(load_vector(run + j * quarter + i), inverse, rounder));
+        };
+        const Words packed =
+            ((byte(0) & 0xFFU) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24) ^ flipped_bits;
+        std::memcpy(words + i, &packed, sizeof packed);
+      }
+    }
+    return scale;
+  }
+
+  const ChannelFactors* factors_;
+  Index columns_;
+  Scratch<float> rotated_;
+};
+
+}  // namespace legere::cpu

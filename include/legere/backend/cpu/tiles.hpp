@@ -1,0 +1,60 @@
+// How a product on packed weights is shared out. The weights are cut into strips of output columns that fit
+// in a core's second cache. A task takes one strip past many rows, and finishes the sums while they are hot.
+#pragma once
+
+#include <algorithm>
+
+#include "legere/backend/cpu/libraries.hpp"
+#include "legere/backend/cpu/product.hpp"
+#include "legere/backend/cpu/threads.hpp"
+
+namespace legere::cpu {
+
+struct Tiling {
+  Index strip_width = 0;
+  Index row_multiple = 0;  ///< The rows that the kernel takes at once.
+  Index most_rows = 0;     ///< A multiple of that.
+};
+
+struct Tile {
+  Index top = 0;
+  Index rows = 0;
+  Index strip = 0;
+  Index left = 0;
+  Index columns = 0;
+};
+
+/// Calls `body(tile, sums)` for each tile of c, where sums is the thread's own [most_rows, strip_width].
+template <class Sum, class Body>
+void for_tiles(int threads, Tensor c, const Tiling& tiling, const Body& body) {
+  constexpr Index tasks_per_thread = 8;  // Enough that the last ones end nearly together.
+  const Index strips = divide_up(c.columns, tiling.strip_width);
+  const Index bands =
+      std::max(divide_up(c.rows, tiling.most_rows), divide_up(tasks_per_thread * threads, strips));
+  const Index height = round_up(divide_up(c.rows, bands), tiling.row_multiple);
+  run_workers(threads, divide_up(c.rows, height) * strips, [&] {
+    return [&, sums = Scratch<Sum>(height, tiling.strip_width)](Index task) mutable {
+      const Index top = task / strips * height;
+      const Index left = task % strips * tiling.strip_width;
+      body(Tile{top, std::min(height, c.rows - top), task % strips, left,
+                std::min(tiling.strip_width, c.columns - left)},
+           sums.view());
+    };
+  });
+}
+
+/// c = activation(product + bias) on a tile, where `product(row of the tile, Lanes)` gives one vector.
+template <class Functions, class Source>
+[[gnu::flatten]] void finish_tile(const Product& p, const Tile& tile, const Source& product) {
+  const float* bias = p.bias ? p.bias.row<float>(0) + tile.left : nullptr;
+  const Tensor out = p.c.row_range(tile.top, tile.rows).column_range(tile.left, tile.columns);
+  with_activation(p.activation, [=](auto kind) {
+    for_lanes<float>(out.columns, [=](Lanes at) {
+      const Vector<float> own_bias = bias != nullptr ? at.of(bias) : Vector<float>(0);
+      for (Index row = 0; row < out.rows; ++row)
+        at.put(out.row<float>(row), activate<kind(), Functions>(product(row, at) + own_bias).value);
+    });
+  });
+}
+
+}  // namespace legere::cpu

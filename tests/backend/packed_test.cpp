@@ -1,0 +1,199 @@
+#include "operation_suite.hpp"
+
+namespace legere::test {
+namespace {
+
+using Kernel = std::unique_ptr<const cpu::IntegerKernel>;
+
+/// oneDNN's saturates without VNNI, unless the quantizer's bounds hold; so it is tested on every processor.
+std::vector<Kernel> integer_kernels() {
+  std::vector<Kernel> kernels;
+  kernels.push_back(std::make_unique<cpu::VectorIntegerKernel<cpu::NativeSteps>>());
+  kernels.push_back(std::make_unique<cpu::VectorIntegerKernel<cpu::PortableSteps>>());
+#ifdef LEGERE_WITH_ONEDNN
+  kernels.push_back(std::make_unique<cpu::OnednnIntegerKernel>());
+#endif
+  return kernels;
+}
+
+/// Rows that the rotation turns into the worst cases: a spike, a pair, a flat half of a run, a flat row, each
+/// with either sign; then the rows that are such before it, and random ones.
+std::vector<float> extreme_row(Index kind, Index columns) {
+  const float sign = kind % 2 == 0 ? 3 : -3;
+  const Index n = cpu::rotation_size(columns);
+  const auto wanted = [&](Index i) {
+    return std::array{i == 0, i == 0 || i == 16, i < 32, true}[kind / 2 % 4] ? sign : 0;
+  };
+  std::vector<float> row(columns);
+  for (Index i = 0; i < columns; ++i) {
+    if (kind >= 8) {
+      row[i] = kind < 16 ? wanted(i) : static_cast<float>(RandomKey{8}[kind][i].normal());
+      continue;
+    }
+    for (Index j = 0; j < n; ++j) {
+      const bool negated = std::popcount(static_cast<std::uint64_t>(i & j)) % 2 != 0;
+      row[i] += negated ? -wanted(i - i % n + j) : wanted(i - i % n + j);
+    }
+  }
+  return row;
+}
+
+/// In 64 bits, and the largest magnitude of a sum over one half of a run.
+std::pair<Index, Index> plain_integer_product(const std::uint32_t* a, const std::uint32_t* w, Index words) {
+  Index total = 0;
+  Index largest = 0;
+  for (Index first = 0; first < words; first += cpu::words_per_run) {
+    std::array<Index, 2> halves{};
+    for (Index i = first; i < first + cpu::words_per_run; ++i) {
+      for (int byte = 0; byte < 4; ++byte) {
+        halves[byte / 2] +=
+            (Index{a[i] >> 8 * byte & 255U} - 128) * static_cast<std::int8_t>(w[i] >> 8 * byte);
+      }
+    }
+    total += halves[0] + halves[1];
+    largest = std::max({largest, std::abs(halves[0]), std::abs(halves[1])});
+  }
+  return {total, largest};
+}
+
+Matrix packed_linear(const std::shared_ptr<const Device>& device, const Matrices& in,
+                     Activation kind = Activation::none) {
+  Bench bench(device);
+  const Operand packed = device->pack({bench.master(in[1])});
+  const Tensor y = bench.output(rows_of(in[0]), rows_of(in[1]));
+  device->linear({.x = bench.activation(in[0]),
+                  .weight = &packed,
+                  .bias = bench.master(in[2]),
+                  .activation = kind,
+                  .y = y});
+  return bench.get(y);
+}
+
+Matrices layer_inputs(Index rows, Index inputs, Index outputs) {
+  return {random_matrix(rows, inputs, RandomKey{1}), random_matrix(outputs, inputs, RandomKey{2}, 0.1),
+          random_matrix(1, outputs, RandomKey{3})};
+}
+
+/// Relative to that of the expected values.
+double root_mean_square_error(const Matrix& found, const Matrix& expected) {
+  const Matrix difference = found - expected;
+  return std::sqrt(dot(difference, difference) / dot(expected, expected));
+}
+
+Matrix row_of(const Matrix& m, Index row) {
+  Matrix one = zeros(1, columns_of(m));
+  std::copy_n(&m(row, 0), one.size(), one.data());
+  return one;
+}
+
+}  // namespace
+
+TEST_CASE("integer products are exact on every kernel, at the quantizer's extremes too") {
+  constexpr Index rows = 19;
+  for (const Kernel& kernel : integer_kernels()) {
+    for (const Index columns : {64, 384, 1024}) {
+      const Index words = cpu::words_for(columns);
+      const cpu::Tiling tiling = kernel->tiling();
+      const cpu::ChannelFactors ones{std::vector(columns, 1.0F), std::vector(columns, 1.0F)};
+      cpu::Quantizer quantizer(ones);
+      cpu::Scratch<std::uint32_t> a(round_up(rows, tiling.row_multiple), words);
+      cpu::Scratch<std::uint32_t> w(tiling.strip_width, words);
+      cpu::zero(a.view());
+      for (Index i = 0; i < rows; ++i) quantizer.activations(extreme_row(i, columns).data(), a[i]);
+      for (Index i = 0; i < tiling.strip_width; ++i) quantizer.weights(extreme_row(i, columns).data(), w[i]);
+      const Buffer strip = cpu::allocate(kernel->strip_bytes(words));
+      kernel->pack_strip(w.view(), strip.get());
+      cpu::Scratch<std::int32_t> sums(a.view().rows, tiling.strip_width);
+      kernel->multiply(a.view().row_range(0, rows), strip.get(), sums.view());
+
+      Index wrong = 0;
+      Index largest = 0;
+      for (Index i = 0; i < rows * tiling.strip_width; ++i) {
+        const auto [total, half] = plain_integer_product(a[i % rows], w[i / rows], words);
+        wrong += sums[i % rows][i / rows] == total ? 0 : 1;
+        largest = std::max(largest, half);
+      }
+      CAPTURE(kernel->description(), columns);
+      CHECK(wrong == 0);
+      CHECK(largest > 30'000);  // The cases do come near the end of 16 bits.
+    }
+  }
+}
+
+TEST_CASE("an int8 layer is near its formula, and the same on every kernel and any number of threads") {
+  for (const auto& [rows, inputs, outputs, kind] : {std::tuple{1, 21, 53, Activation::relu},
+                                                    {67, 200, 130, Activation::gelu},
+                                                    {401, 128, 16, Activation::none},
+                                                    {13, 768, 65, Activation::gelu_tanh}}) {
+    const Matrices in = layer_inputs(rows, inputs, outputs);
+    const Matrix y = packed_linear(Cpu<Int8>{1}.open(), in, kind);
+    CAPTURE(rows, inputs, outputs);
+    // Each operand has about 25 steps to a deviation, so rounding gives sqrt(2 / 12) / 25 = 0.016.
+    CHECK(root_mean_square_error(y, plain_linear(in, kind)) < 0.02);
+    for (Kernel& kernel : integer_kernels()) {
+      const bool same = packed_linear(cpu::open_in_int8(3, std::move(kernel)), in, kind) == y;
+      CHECK(same);
+    }
+  }
+}
+
+TEST_CASE("a row's result in int8 does not depend on the other rows, whatever they hold") {
+  const auto device = Cpu<Int8>{2}.open();
+  for (const Index outputs : {2, 70}) {
+    Matrices in = layer_inputs(23, 96, outputs);
+    in[0](3, 5) = 1e12;
+    in[0](4, 0) = NAN;
+    in[0](5, 95) = INFINITY;
+    std::fill_n(&in[0](6, 0), 96, 0.0);
+    const Matrix together = packed_linear(device, in);
+    for (Index row = 0; row < 23; ++row) {
+      const Matrix alone = packed_linear(device, {row_of(in[0], row), in[1], in[2]});
+      CAPTURE(outputs, row);
+      if (row == 4 || row == 5) {
+        CHECK(std::none_of(&together(row, 0), &together(row, 0) + outputs,
+                           [](double y) { return std::isfinite(y); }));
+      } else {
+        CHECK(relative_error(alone, row_of(together, row)) == 0);
+      }
+    }
+    CHECK(relative_error(row_of(together, 6), in[2]) == 0);
+  }
+}
+
+TEST_CASE("channels a hundred times the rest, with small weights, cost int8 little accuracy") {
+  Matrices in = layer_inputs(20, 768, 64);
+  for (const Index channel : {77, 588}) {
+    for (Index row = 0; row < 20; ++row) in[0](row, channel) += 100;
+    for (Index output = 0; output < 64; ++output) in[1](output, channel) /= 32;
+  }
+  // One plain scale for each token would have steps of 0.8 deviations, and an error of 0.2.
+  CHECK(root_mean_square_error(packed_linear(Cpu<Int8>{}.open(), in), plain_linear(in, Activation::none)) <
+        0.02);
+}
+
+TEST_CASE("an int8 device gives a few logits, and trains, in fp32") {
+  const Matrices in = layer_inputs(9, 300, 2);
+  CHECK(relative_error(packed_linear(Cpu<Int8>{}.open(), in), plain_linear(in, Activation::none)) < 5e-6);
+  check_operation({"int8", [] { return Cpu<Int8>{3}.open(); }, 5e-6},
+                  linear_case(70, 64, 160, Activation::gelu, false));
+}
+
+TEST_CASE("int8's GELU is within 5e-5 of the true one") {
+  double worst = 0;
+  for (int i = -3000; i <= 3000; ++i) {
+    const auto x = static_cast<float>(std::sinh(i / 250.0));
+    const float y = activate<Activation::gelu, cpu::QuickMath>(cpu::Vector<float>(x)).value.get(0);
+    worst = std::max(worst, std::abs(y - plain_activation(Activation::gelu, x)));
+  }
+  CHECK(worst < 5e-5);
+}
+
+TEST_CASE("packed fp32 weights serve products deeper and taller than one tile") {
+  for (const auto& [rows, inputs, outputs] : {std::tuple{11, 1601, 75}, {801, 9, 3}}) {
+    const Matrices in = layer_inputs(rows, inputs, outputs);
+    CHECK(relative_error(packed_linear(cpu::open_on<float, cpu::PanelMultiplier>(1), in),
+                         plain_linear(in, Activation::none)) < 5e-6);
+  }
+}
+
+}  // namespace legere::test
