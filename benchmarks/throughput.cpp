@@ -1,9 +1,10 @@
 // legere's side of a timed comparison. It loads a model and a data set, and then, for each line on standard
 // input, does the job once from text through the public API and prints {"seconds", "outputs", "laps"}; laps
 // are the times at which each step or single example began and the last ended. The driver can thus give
-// legere and a peer their turns in one run.
+// legere and a peer their turns in one run. With --tokenize the job is the passages' ids and offsets.
 #include <CLI/CLI.hpp>
 #include <chrono>
+#include <ctime>
 #include <iostream>
 #include <legere/legere.hpp>
 #include <variant>
@@ -20,8 +21,16 @@ struct Job {
   int threads = 0;
   bool train = false;
   bool singly = false;
+  bool tokenize = false;
+  bool cpu_clock = false;
   int steps = 1;
   int batch_size = 32;
+
+  /// In seconds.
+  double now() const {
+    if (cpu_clock) return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
 };
 
 Json output_of(const Choice& choice) { return choice.logits; }
@@ -30,6 +39,7 @@ Json output_of(const Answer& answer) { return {answer.score}; }
 AnyBackend backend_for(const Job& job) {
 #ifdef LEGERE_WITH_CUDA
   if (job.device == "cuda") {
+    require(job.precision != "int8", "int8 needs --device cpu");
     if (job.precision == "fp32") return AnyBackend::of(Cuda<Fp32>{});
     return job.precision == "fp8" ? AnyBackend::of(Cuda<Fp8>{}) : AnyBackend::of(Cuda<>{});
   }
@@ -38,6 +48,7 @@ AnyBackend backend_for(const Job& job) {
           "this job needs --device cuda, in a build that has it");
   if (job.precision == "fp32") return AnyBackend::of(Cpu<Fp32>{job.threads});
   if (job.precision == "bf16") return AnyBackend::of(Cpu<Bf16>{job.threads});
+  if (job.precision == "int8") return AnyBackend::of(Cpu<Int8>{job.threads});
   return AnyBackend::of(Cpu<>{job.threads});
 }
 
@@ -58,10 +69,7 @@ void serve(const Job& job, const Examples& examples) {
   for (std::string line; std::getline(std::cin, line); ++turn) {
     Json outputs = Json::array();
     std::vector<double> laps;
-    const auto start = std::chrono::steady_clock::now();
-    const auto elapsed = [&] {
-      return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    };
+    const auto elapsed = [&job, start = job.now()] { return job.now() - start; };
     if (job.train) {
       // Each turn shuffles anew, so that batch sizes in tokens recur no more often than in a real run.
       outputs = pipeline
@@ -85,6 +93,28 @@ void serve(const Job& job, const Examples& examples) {
   }
 }
 
+/// Offsets are turned into code points, as the peer gives them. Each output is [id, begin, end, id, ...].
+void serve_tokens(const Job& job, const std::vector<ClozeExample>& examples) {
+  const Tokenizer tokenizer = Tokenizer::load(job.model);
+  std::cout << Json{{"products", ""}} << '\n' << std::flush;
+  for (std::string line; std::getline(std::cin, line);) {
+    std::vector<Encoding> encodings(examples.size());
+    const double start = job.now();
+    cpu::for_rows(std::max(job.threads, 1), std::ssize(examples), [&](Index i) {
+      encodings[i] = tokenizer.encode(examples[i].context);
+      encodings[i].offsets = to_code_points(examples[i].context, encodings[i].offsets);
+    });
+    const double seconds = job.now() - start;
+    std::vector<std::vector<std::size_t>> outputs;
+    for (const auto& [ids, offsets] : encodings) {
+      auto& own = outputs.emplace_back();
+      for (std::size_t i = 0; i < ids.size(); ++i)
+        own.insert(own.end(), {static_cast<std::size_t>(ids[i]), offsets[i].begin, offsets[i].end});
+    }
+    std::cout << Json{{"seconds", seconds}, {"outputs", outputs}} << '\n' << std::flush;
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -92,13 +122,19 @@ int main(int argc, char** argv) {
   CLI::App app("Runs one job for each line on standard input, and prints its time.");
   app.add_option("--model", job.model)->required();
   app.add_option("--data", job.data)->required();
-  app.add_option("--precision", job.precision)->check(CLI::IsMember({"auto", "fp32", "bf16", "fp8"}));
+  app.add_option("--precision", job.precision)->check(CLI::IsMember({"auto", "fp32", "bf16", "int8", "fp8"}));
   app.add_option("--device", job.device)->check(CLI::IsMember({"cpu", "cuda"}));
   app.add_option("--threads", job.threads);
   app.add_flag("--train", job.train);
   app.add_flag("--singly", job.singly, "Predict one example at a time");
+  app.add_flag("--tokenize", job.tokenize, "Only tokenize the passages of a cloze data set");
+  app.add_flag("--cpu-clock", job.cpu_clock, "Count processor time, and not elapsed time");
   app.add_option("--steps", job.steps);
   app.add_option("--batch-size", job.batch_size);
   CLI11_PARSE(app, argc, argv);
-  std::visit([&](const auto& examples) { serve(job, examples); }, read_examples(job.data));
+  if (job.tokenize) {
+    serve_tokens(job, read_cloze(job.data));
+  } else {
+    std::visit([&](const auto& examples) { serve(job, examples); }, read_examples(job.data));
+  }
 }

@@ -57,9 +57,9 @@ std::pair<Index, Index> plain_integer_product(const std::uint32_t* a, const std:
 }
 
 Matrix packed_linear(const std::shared_ptr<const Device>& device, const Matrices& in,
-                     Activation kind = Activation::none) {
+                     Activation kind = Activation::none, decltype(&Device::pack) pack = &Device::pack) {
   Bench bench(device);
-  const Operand packed = device->pack({bench.master(in[1])});
+  const Operand packed = (*device.*pack)({bench.master(in[1])});
   const Tensor y = bench.output(rows_of(in[0]), rows_of(in[1]));
   device->linear({.x = bench.activation(in[0]),
                   .weight = &packed,
@@ -171,9 +171,10 @@ TEST_CASE("channels a hundred times the rest, with small weights, cost int8 litt
         0.02);
 }
 
-TEST_CASE("an int8 device gives a few logits, and trains, in fp32") {
+TEST_CASE("an int8 device multiplies unquantized weights, and trains, in fp32") {
   const Matrices in = layer_inputs(9, 300, 2);
-  CHECK(relative_error(packed_linear(Cpu<Int8>{}.open(), in), plain_linear(in, Activation::none)) < 5e-6);
+  const Matrix y = packed_linear(Cpu<Int8>{}.open(), in, Activation::none, &Device::pack_unquantized);
+  CHECK(relative_error(y, plain_linear(in, Activation::none)) < 5e-6);
   check_operation({"int8", [] { return Cpu<Int8>{3}.open(); }, 5e-6},
                   linear_case(70, 64, 160, Activation::gelu, false));
 }

@@ -151,6 +151,8 @@ class Device {
 
   /// Prepares fixed weights for many forward passes. The result serves no backward pass.
   virtual Operand pack(const OwnedTensor& weight) const = 0;
+  /// The same, but never in int8.
+  virtual Operand pack_unquantized(const OwnedTensor& weight) const { return pack(weight); }
 
   /// y = the sum of the rows looked up. The tables have the activation type or the master type, or on a
   /// quantized device bf16.

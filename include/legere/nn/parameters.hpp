@@ -44,7 +44,10 @@ class PackedParameters {
                                                   parameter.rows, parameter.columns);
       upload_parameter(device, source, id, value.view);
       ParameterViews& views = views_[id];
-      if (parameter.multiplied) views.operand = device.pack(value);
+      // A head's errors reach the logits undiluted, and but for a decoder to the vocabulary it costs little.
+      const bool delicate = parameter.in_head && parameter.rows <= parameter.columns;
+      if (parameter.multiplied)
+        views.operand = delicate ? device.pack_unquantized(value) : device.pack(value);
       if (parameter.role != Role::matrix) {
         views.value = value.view;
         storage_[id] = value.storage;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <utility>
 
-#include "legere/backend/cpu/attention.hpp"
+#include "legere/backend/cpu/attention_backward.hpp"
 #include "legere/backend/cpu/blas_multiplier.hpp"
 #include "legere/backend/cpu/int8_multiplier.hpp"
 #include "legere/backend/cpu/norm.hpp"
@@ -42,6 +42,9 @@ class CpuDevice final : public Device {
   void download(Tensor from, Tensor host) const override { cpu::copy(from, host); }
   void copy(Tensor from, Tensor to) const override { cpu::copy(from, to); }
   Operand pack(const OwnedTensor& weight) const override { return multiplier_->pack(weight); }
+  Operand pack_unquantized(const OwnedTensor& weight) const override {
+    return multiplier_->pack_unquantized(weight);
+  }
 
   void gather(std::span<const Lookup> lookups, Tensor y) const override {
     cpu::gather<T>(threads_, lookups, y);

@@ -2,7 +2,7 @@
 // with a scale for each token. The integer sums are exact, so a row's result does not depend on the other
 // rows, on the threads or on the kernel.
 //
-// Training's weights are never packed, so it runs in fp32. So do layers of a few outputs, which give logits.
+// Training's weights are never packed, so it runs in fp32.
 #pragma once
 
 #include <algorithm>
@@ -35,7 +35,6 @@ class Int8Multiplier final : public Multiplier {
 
   Operand pack(const OwnedTensor& weight) const override {
     const Tensor& w = weight.view;
-    if (w.rows < fewest_outputs) return in_fp32_.pack(weight);
     const Index words = words_for(w.columns);
     const Index strips = divide_up(w.rows, tiling_.strip_width);
     const auto packing = std::make_shared<Packing>(Packing{ChannelFactors::balancing(column_squares(w)),
@@ -57,6 +56,8 @@ class Int8Multiplier final : public Multiplier {
     });
     return {{storage.get(), DType::int32, w.rows, w.columns, w.columns}, storage, packing};
   }
+
+  Operand pack_unquantized(const OwnedTensor& weight) const override { return in_fp32_.pack(weight); }
 
   void multiply(const Product& p) const override {
     if (p.b.type != DType::int32) return in_fp32_.multiply(p);
@@ -95,7 +96,6 @@ class Int8Multiplier final : public Multiplier {
 
  private:
   using Floats = float __attribute__((vector_size(sizeof(Words))));
-  static constexpr Index fewest_outputs = 16;
 
   struct Packing {
     ChannelFactors factors;

@@ -38,6 +38,7 @@ class Multiplier {
   virtual std::string description() const = 0;
   /// Prepares a weight matrix to be the transposed `b` of many products.
   virtual Operand pack(const OwnedTensor& weight) const = 0;
+  virtual Operand pack_unquantized(const OwnedTensor& weight) const { return pack(weight); }
   virtual void multiply(const Product& product) const = 0;
 };
 
