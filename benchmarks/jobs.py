@@ -171,10 +171,10 @@ class Jobs:
                 return done["laps"][2] - done["laps"][1], done["outputs"]
 
             outputs = self.contest(row, Entry("legere", 0, kernels), our_turn, offers, samples)
-        # The sides differ in their dropout masks and in the steps that they have taken, so each is held only
-        # to having learnt something: a classifier that knows nothing has a loss of ln 2.
+        # The first step starts from the same weights on all sides, but draws other dropout masks.
         for entry, losses in zip(row.entries, outputs, strict=True):
-            entry.check, entry.passed = f"loss {losses[-1]:.3f}", losses[-1] < math.log(2)
+            entry.check = f"loss {losses[0]:.3f}, then {losses[1]:.3f}"
+            entry.passed = all(abs(losses[0] - other[0]) < 0.1 for other in outputs)
         return row
 
     def answer(self, size: str, precision: str, data: Path) -> Process:

@@ -255,13 +255,15 @@ def ctranslate2_encoder(subject: Subject) -> Iterator[Setting]:
 
 
 def pytorch_training(subject: Subject, samples: list[Sample], compiled: bool) -> Iterator[Setting]:
-    """A run is one update of the discriminator on all its batches, and gives the mean loss."""
+    """A run is one update of the discriminator on all its batches, and gives every loss so far."""
     model = copy.deepcopy(subject.model).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0, fused=True)
     if compiled:
         torch.compiler.reset()
         for layer in model.base_model.encoder.layer:  # They share one graph.
             layer.compile(dynamic=True)
+
+    losses: list[float] = []
 
     def step(attention: str, batches: list[Batch]) -> list[Any]:
         model.set_attn_implementation(attention)
@@ -282,7 +284,8 @@ def pytorch_training(subject: Subject, samples: list[Sample], compiled: bool) ->
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return [total]
+        losses.append(total)
+        return losses
 
     # With dropout PyTorch has no fused attention on the CPU, so neither kind is sure to win.
     choices = [("sdpa", 1)] if compiled else [("sdpa", 5), ("sdpa", 1), ("eager", 1)]
