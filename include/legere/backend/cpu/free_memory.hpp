@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 
+#include "legere/backend/cpu/control_groups.hpp"
 #include "legere/core/tensor.hpp"
 
 namespace legere::cpu {
@@ -33,11 +34,13 @@ inline std::optional<Index> room_in_cgroup(const std::filesystem::path& group) {
   return version_2 ? version_2 : room("memory.limit_in_bytes", "total_rss");
 }
 
-inline Index free_memory() {
+inline Index free_memory(const std::filesystem::path& root = "/") {
   Index least = std::numeric_limits<Index>::max();
-  if (const auto kibibytes = kernel_figure("/proc/meminfo", "MemAvailable:")) least = *kibibytes << 10;
+  if (const auto kibibytes = kernel_figure(root / "proc/meminfo", "MemAvailable:")) least = *kibibytes << 10;
+  for (const std::filesystem::path& group : control_groups("memory", root))
+    least = std::min(least, room_in_cgroup(group).value_or(least));
   if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    const Index mapped = kernel_figure("/proc/self/status", "VmSize:").value_or(0) << 10;
+    const Index mapped = kernel_figure(root / "proc/self/status", "VmSize:").value_or(0) << 10;
     least = std::min(least, static_cast<Index>(limit.rlim_cur) - mapped);
   }
   return std::max<Index>(least, 0);
