@@ -61,7 +61,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the folder of public data sets")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--passage-share", type=float, default=1, help="of each ReCAM passage's words to keep")
+    parser.add_argument(
+        "--passage-share", type=float, default=1, help="of each ReCAM passage's words to keep"
+    )
     parser.add_argument("--dev-questions", type=int, help="to keep of each ReCAM dev set (default: all)")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

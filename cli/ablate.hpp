@@ -45,6 +45,7 @@ struct Ablate {
                  "Labelled data to score on; repeat it to score every model on each")
         ->required();
     data.add_documents_to(command);
+    data.add_offsets_to(command);
     command.add_option("--out", out, "The folder for the runs, table.md and table.csv")->required();
     command.add_option("--seeds", seeds, "Runs of each row, with the seeds from 0")
         ->check(whole_number_from(1))

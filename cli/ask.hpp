@@ -15,14 +15,14 @@ struct Ask {
   Predictor predictor;
   std::string context;
   std::string question;
-  int top_k = 1;
+  PredictOptions options;
   bool json = false;
 
   void add_to(CLI::App& command) {
     predictor.models = {usual_model};
     command.add_option("question", question, "The question")->required();
     command.add_option("--context", context, "A text file with the passage; - is standard input")->required();
-    command.add_option("--top-k", top_k, "List this many spans")->check(whole_number_from(1));
+    add_top_k(command, options);
     command.add_flag("--json", json, "Print a prediction line");
     predictor.add_to(command);
   }
@@ -33,9 +33,9 @@ struct Ask {
       predictor.flags.no_answer = "on";
     const SpanExample example{.question = question, .context = read_text(context)};
     const Answer answer =
-        predictor.predict(DataSet<SpanExample>{.examples = {example}}, {}, bar, top_k).front();
+        predictor.predict(DataSet<SpanExample>{.examples = {example}}, {}, bar, options).front();
     if (json) {
-      std::cout << prediction_line("0", answer, top_k).dump() << '\n';
+      std::cout << prediction_line("0", answer, options.top_k).dump() << '\n';
       return;
     }
     if (answer.found()) {
@@ -45,7 +45,7 @@ struct Ask {
       std::cout << "No answer in the passage.\n\n";
     }
     std::cout << "confidence " << decimals(answer.confidence, 2) << '\n';
-    if (top_k == 1) return;
+    if (options.top_k == 1) return;
     std::cout << '\n';
     for (const Candidate& span : answer.spans)
       std::cout << decimals(span.confidence, 2) << "  " << one_line(span.text) << '\n';

@@ -42,7 +42,7 @@ struct Augment {
   }
 
   void run(ProgressBar& bar) const {
-    const Destination destination(out, inputs());
+    Destination destination(out, inputs());
     const Tagger tagger = treebank.empty() ? Tagger() : Tagger(read_conllu(treebank));
     const News news = read_news({data.begin(), data.end()}, fields);
     for (const std::string& cause : news.unreadable) bar.say("left out " + cause);

@@ -41,18 +41,20 @@ struct Combine {
       throw UsageError("--dev is not --data, so --dev-predictions must be given");
     std::vector<std::string> inputs{data.data, data.documents, ensemble.dev};
     for (const auto* list : {&files, &dev_files}) inputs.insert(inputs.end(), list->begin(), list->end());
-    const Destination destination(output.out, inputs);
+    Destination destination(output.out, inputs);
 
     data.visit([&]<class Example>(const DataSet<Example>& set) {
-      output.write(set, destination, [&] {
+      destination.write(output.as_text(set, [&] {
         const auto read_dev = [&](std::size_t member, const DataSet<Example>& dev) {
           return read_predictions(dev.examples, on_dev[member]);
         };
         std::vector<ResultsFor<Example>> results;
         for (const std::size_t member : ensemble.choose<Example>(files, data, bar, read_dev))
           results.push_back(read_predictions(set.examples, files[member]));
-        return combine_all(set.examples, results, ensemble.average);
-      });
+        ResultsFor<Example> combined = combine_all(set.examples, results, ensemble.average);
+        if (output.options.disjoint) drop_overlapping_spans(combined);
+        return combined;
+      }));
     });
   }
 };

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "legere/legere.hpp"
+#include "terminal.hpp"
 
 namespace legere::cli {
 
@@ -68,9 +69,14 @@ struct DataSet {
 struct DataFlags {
   std::string data;
   std::string documents;
+  OffsetUnit offsets = OffsetUnit::code_points;
+  bool repairs_offsets = false;
 
   void add_to(CLI::App& command) {
-    command.add_option("--data", data, "ReCAM, SQuAD or Doc2Dial, plain or gzipped; - is standard input")
+    command
+        .add_option(
+            "--data", data,
+            "ReCAM, SQuAD, MRQA or Doc2Dial, as JSON or a table, plain or gzipped; - is standard input")
         ->required();
     add_documents_to(command);
   }
@@ -79,19 +85,33 @@ struct DataFlags {
     command.add_option("--docs", documents, "The documents of Doc2Dial's dialogues");
   }
 
+  void add_offsets_to(CLI::App& command) {
+    add_choice(command, "--offsets", offsets, offset_unit_names, "What answer_start counts");
+    command.add_flag("--repair-offsets", repairs_offsets,
+                     "Move a start that does not fit to its answer, if that occurs once");
+  }
+
+  Examples with_offsets_mended(const std::string& file, Examples examples) const {
+    auto* spans = std::get_if<std::vector<SpanExample>>(&examples);
+    if (spans != nullptr) convert_offsets(*spans, offsets);
+    if (spans != nullptr && repairs_offsets)
+      ProgressBar().say(concat(file, ": repaired ", repair_offsets(*spans), " offsets"));
+    return examples;
+  }
+
   /// Calls `use` with a DataSet of whichever task the file is for.
   template <class Use>
   void visit(const Use& use) const {
     std::visit([&]<class Example>(
                    std::vector<Example>&& examples) { use(DataSet<Example>{data, std::move(examples)}); },
-               read_examples(data, documents));
+               with_offsets_mended(data, read_examples(data, documents)));
   }
 
   /// A further file, of the same task. No name gives no examples.
   template <class Example>
   DataSet<Example> read_labelled(const std::string& file) const {
     if (file.empty()) return {};
-    Examples examples = read_examples(file, documents);
+    Examples examples = with_offsets_mended(file, read_examples(file, documents));
     auto* of_this_task = std::get_if<std::vector<Example>>(&examples);
     require(of_this_task != nullptr, file, ": is not of the same task as ", data);
     naming_file(file, [&] { require_labels(*of_this_task); });

@@ -21,7 +21,7 @@ struct Info {
     row("legere", LEGERE_VERSION);
     row("device", info.name);
     row("threads", info.threads);
-    row("precision", name_of(info.activation_type));
+    row("precision", info.precision());
     row("products", info.products);
     row("row kernels", info.row_kernels);
     row("token budget", info.token_budget);

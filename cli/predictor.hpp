@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,30 +28,69 @@ struct Predictor {
     return model;
   }
 
-  /// Members run one after another, so memory holds one model at a time.
+  std::vector<std::string> members() const {
+    std::vector<std::string> all;
+    for (const std::string& model : models) std::ranges::move(members_of(model), std::back_inserter(all));
+    return all;
+  }
+
+  /// For one data set.
   template <class Example>
   ResultsFor<Example> predict(const DataSet<Example>& set, const DataFlags& data, ProgressBar& bar,
-                              int top_k = 1) const {
-    std::vector<std::string> members;
-    for (const std::string& model : models) std::ranges::move(members_of(model), std::back_inserter(members));
-    std::vector<Checkpoint> checkpoints;
-    checkpoints.reserve(members.size());
-    for (const std::string& member : members) checkpoints.push_back(flags.open<Example>(member, bar));
+                              PredictOptions options = {}) const;
+};
 
-    const auto run = [&](std::size_t member, const DataSet<Example>& on) {
-      const auto pipeline = flags.load<Example>(checkpoints[member]);
-      if (on_loaded) on_loaded(pipeline.settings());
-      naming_file(on.file, [&] { pipeline.check(on.examples); });
-      return pipeline.predict(on.examples, {.top_k = top_k, .on_progress = bar.callback(), .ranks = ranks});
-    };
+/// Members run one after another, so memory holds one model at a time. The last stays for the next call.
+template <class Example>
+class OpenModels {
+ public:
+  OpenModels(const Predictor& predictor, const DataFlags& data, ProgressBar& bar) : predictor_(&predictor) {
+    const std::vector<std::string> members = predictor.members();
+    for (const std::string& member : members)
+      checkpoints_.push_back(predictor.flags.open<Example>(member, bar));
+    chosen_ = predictor.ensemble.choose<Example>(members, data, bar,
+                                                 [&](std::size_t member, const DataSet<Example>& dev) {
+                                                   return run(member, dev, {.on_progress = bar.callback()});
+                                                 });
+  }
+
+  ResultsFor<Example> predict(const DataSet<Example>& set, const PredictOptions& options) {
+    if (chosen_.size() == 1) return run(chosen_.front(), set, options);
     std::vector<ResultsFor<Example>> results;
-    for (const std::size_t member : ensemble.choose<Example>(members, data, bar, run))
-      results.push_back(run(member, set));
-    ResultsFor<Example> combined = results.size() == 1 ? std::move(results.front())
-                                                       : combine_all(set.examples, results, ensemble.average);
-    mention_cut_questions(combined, bar);
+    results.reserve(chosen_.size());
+    for (const std::size_t member : chosen_) results.push_back(run(member, set, options));
+    ResultsFor<Example> combined = combine_all(set.examples, results, predictor_->ensemble.average);
+    if (options.disjoint) drop_overlapping_spans(combined);
     return combined;
   }
+
+ private:
+  ResultsFor<Example> run(std::size_t member, const DataSet<Example>& set, PredictOptions options) {
+    if (std::exchange(loaded_, member) != member) {
+      pipeline_.reset();
+      pipeline_ = predictor_->flags.load<Example>(checkpoints_[member]);
+      if (predictor_->on_loaded) predictor_->on_loaded(pipeline_->settings());
+    }
+    if (!options.keep_going) naming_file(set.file, [&] { pipeline_->check(set.examples); });
+    options.ranks = ranks;
+    return pipeline_->predict(set.examples, options);
+  }
+
+  const Predictor* predictor_;
+  std::vector<Checkpoint> checkpoints_;
+  std::optional<std::size_t> loaded_;
+  std::optional<PipelineFor<Example>> pipeline_;
+  std::vector<std::size_t> chosen_;
 };
+
+template <class Example>
+ResultsFor<Example> Predictor::predict(const DataSet<Example>& set, const DataFlags& data, ProgressBar& bar,
+                                       PredictOptions options) const {
+  options.on_progress = bar.callback();
+  ResultsFor<Example> results = OpenModels<Example>(*this, data, bar).predict(set, options);
+  mention_cut_questions(std::ranges::count(results, true, &PipelineFor<Example>::Result::question_cut),
+                        results.size(), bar);
+  return results;
+}
 
 }  // namespace legere::cli

@@ -67,6 +67,11 @@ class ProgressBar {
     std::cerr << one_line(line) << '\n';
   }
 
+  /// Until the next progress.
+  void erase() {
+    if (std::exchange(drawn_, false)) std::cerr << "\r\033[K" << std::flush;
+  }
+
  private:
   using Clock = std::chrono::steady_clock;
 
@@ -117,10 +122,6 @@ class ProgressBar {
     const bool known = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0;
     std::cerr << '\r' << one_line(line).substr(0, known ? size.ws_col - 1 : 79) << "\033[K" << std::flush;
     drawn_ = true;
-  }
-
-  void erase() {
-    if (std::exchange(drawn_, false)) std::cerr << "\r\033[K" << std::flush;
   }
 
   bool terminal_ = isatty(STDERR_FILENO) != 0;

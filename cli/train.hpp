@@ -18,6 +18,7 @@ struct Train {
   void add_to(CLI::App& command) {
     parser = &command;
     data.add_to(command);
+    data.add_offsets_to(command);
     command.add_option("--dev", dev, "Labelled data to score on the way, and to choose the result by");
     command.add_option("--out", flags.options.folder.path, "The folder for the run and its model")
         ->required();

@@ -14,6 +14,12 @@ if(LEGERE_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   endif()
 endif()
 
+set(LEGERE_SANITIZE "" CACHE STRING "Sanitizers for the program and the tests, as -fsanitize takes them")
+if(LEGERE_SANITIZE)
+  add_compile_options(-O1 -g1 -UNDEBUG -D_GLIBCXX_ASSERTIONS -fsanitize=${LEGERE_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${LEGERE_SANITIZE})
+endif()
+
 # The engine and the CPU kernels take a minute to compile, so everything here shares one copy of them.
 add_library(legere_precompiled STATIC EXCLUDE_FROM_ALL cmake/precompiled/cpu.cpp cmake/precompiled/engine.cpp)
 target_link_libraries(legere_precompiled PUBLIC legere::legere)
@@ -21,14 +27,19 @@ target_compile_definitions(legere_precompiled PUBLIC LEGERE_PRECOMPILED)
 target_compile_options(legere_precompiled PRIVATE -Wall -Wextra -Wpedantic)
 
 # An executable from the files that match `pattern`, if there are any. The dependencies take longer to
-# compile than most sources, so all of them go into one translation unit.
+# compile than most sources, so all of them go into one translation unit. With WITHOUT_ENGINE it does not
+# wait for the precompiled library.
 function(legere_add_executable name pattern)
   file(GLOB sources CONFIGURE_DEPENDS ${pattern})
   if(NOT sources)
     return()
   endif()
   add_executable(${name} ${sources})
-  target_link_libraries(${name} PRIVATE legere_precompiled)
+  if("WITHOUT_ENGINE" IN_LIST ARGN)
+    target_link_libraries(${name} PRIVATE legere::legere)
+  else()
+    target_link_libraries(${name} PRIVATE legere_precompiled)
+  endif()
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wpedantic)
   target_compile_definitions(${name} PRIVATE LEGERE_VERSION="${PROJECT_VERSION}")
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -98,6 +98,7 @@ struct Bfloat16 {
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <type_traits>
 
 namespace legere {
@@ -106,6 +107,12 @@ namespace legere {
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+/// Training stopped because its caller asked it to.
+class Interrupted : public Error {
+ public:
+  explicit Interrupted(const std::string& message = "interrupted") : Error(message) {}
 };
 
 namespace detail {
@@ -166,6 +173,20 @@ template <class... Parts>
 void require(bool condition, const Parts&... parts) {
   if (!condition) fail(parts...);
 }
+
+namespace detail {
+
+/// Runs `read`, putting `place` before the message of an Error that it throws.
+template <class Read>
+decltype(auto) reading_at(std::string_view place, const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    fail(place, ": ", error.what());
+  }
+}
+
+}  // namespace detail
 
 }  // namespace legere
 #endif  // LEGERE_CORE_ERROR_HPP
@@ -402,6 +423,7 @@ constexpr void adam_update(const AdamCoefficients& c, const V& gradient, const V
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -409,7 +431,7 @@ constexpr void adam_update(const AdamCoefficients& c, const V& gradient, const V
 namespace legere {
 
 /// `automatic` is bf16 where the hardware multiplies it natively, and otherwise fp32.
-enum class Precision : std::uint8_t { automatic, fp32, bf16, fp64, fp8 };
+enum class Precision : std::uint8_t { automatic, fp32, bf16, fp64, fp8, int8 };
 
 // Arguments of a backend, as in Cpu<Fp32>.
 // NOLINTBEGIN(readability-identifier-naming): they stand among type names.
@@ -417,6 +439,7 @@ inline constexpr Precision Fp32 = Precision::fp32;
 inline constexpr Precision Bf16 = Precision::bf16;
 inline constexpr Precision Fp64 = Precision::fp64;
 inline constexpr Precision Fp8 = Precision::fp8;
+inline constexpr Precision Int8 = Precision::int8;
 // NOLINTEND(readability-identifier-naming)
 
 struct DeviceInfo {
@@ -427,6 +450,10 @@ struct DeviceInfo {
   Index token_budget = 0;  ///< Tokens in a batch that keep the device busy without wasting memory.
   std::string products{};  ///< The library and kernel behind matrix products.
   std::string row_kernels{};
+  bool on_host = true;     ///< Its memory is the host's.
+  bool quantized = false;  ///< Prediction multiplies in int8, and holds its tables in bf16.
+
+  std::string precision() const { return quantized ? "int8" : std::string(name_of(activation_type)); }
 };
 
 /// A weight matrix [outputs, inputs] in the form that the device multiplies by.
@@ -529,6 +556,8 @@ class Device {
 
   virtual const DeviceInfo& info() const = 0;
 
+  /// The bytes that could still be allocated.
+  virtual Index free_memory() const = 0;
   virtual Buffer allocate(Index bytes) const = 0;
   virtual void zero(Tensor tensor) const = 0;
   /// These three convert between floating-point types.
@@ -538,8 +567,11 @@ class Device {
 
   /// Prepares fixed weights for many forward passes. The result serves no backward pass.
   virtual Operand pack(const OwnedTensor& weight) const = 0;
+  /// The same, but never in int8.
+  virtual Operand pack_unquantized(const OwnedTensor& weight) const { return pack(weight); }
 
-  /// y = the sum of the rows looked up. The tables have the activation type or the master type.
+  /// y = the sum of the rows looked up. The tables have the activation type or the master type, or on a
+  /// quantized device bf16.
   virtual void gather(std::span<const Lookup> lookups, Tensor y) const = 0;
   /// Adds each row of `rows` to its row of the table, in a fixed order.
   virtual void scatter_add(Tensor rows, const Lookup& into) const = 0;
@@ -562,6 +594,11 @@ class Device {
 
   virtual double sum_of_squares(Tensor flat) const = 0;
   virtual void adam(const AdamArguments& arguments) const = 0;
+
+  /// Calls `load` on 0 to count - 1, from several threads if that fills the device's memory sooner.
+  virtual void for_each_load(std::size_t count, const std::function<void(std::size_t)>& load) const {
+    for (std::size_t i = 0; i < count; ++i) load(i);
+  }
 
   OwnedTensor new_tensor(DType type, Index rows, Index columns) const {
     Buffer storage = allocate(rows * columns * size_of(type));
@@ -661,8 +698,8 @@ std::shared_ptr<const Device> open(Precision precision, std::optional<int> index
 /// Runs on an NVIDIA GPU, Ampere or later: in bf16 over fp32 master weights, unless told otherwise.
 template <Precision P = Precision::automatic>
 struct Cuda {
-  static_assert(P == Precision::automatic || P == Bf16 || P == Fp32 || P == Fp8,
-                "The GPU runs in Bf16, Fp32 or Fp8.");
+  static_assert(P != Int8, "Only the CPU has int8: use Cpu<Int8>.");
+  static_assert(P != Fp64, "The GPU runs in Bf16, Fp32 or Fp8.");
 
   std::optional<int> index{};  ///< Which GPU; the first that can run this precision unless given.
   int token_budget = 0;        ///< Tokens in one pass; 0 chooses from the GPU's memory.
@@ -746,6 +783,21 @@ class Stream {
   cudaStream_t get() const {
     check(cudaSetDevice(state_->index), "select the GPU");
     return state_->stream.get();
+  }
+
+  /// What the driver has left, and what the pool keeps without using it.
+  Index free_memory() const {
+    check(cudaStreamSynchronize(get()), "finish the GPU's work");
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "read the free memory");
+    const auto in_pool = [&](cudaMemPoolAttr attribute) {
+      std::uint64_t bytes = 0;
+      check(cudaMemPoolGetAttribute(state_->pool.get(), attribute, &bytes), "read the free memory");
+      return bytes;
+    };
+    return static_cast<Index>(free + in_pool(cudaMemPoolAttrReservedMemCurrent) -
+                              in_pool(cudaMemPoolAttrUsedMemCurrent));
   }
 
   Buffer allocate(Index bytes) const {
@@ -3126,9 +3178,12 @@ class CudaDevice final : public ThrustDevice<Stream> {
               .activation_type = type,
               .token_budget = token_budget,
               .products = linear_.description(),
-              .row_kernels = type == DType::bf16 ? "CUDA, fused attention" : "CUDA, plain attention"} {}
+              .row_kernels = type == DType::bf16 ? "CUDA, fused attention" : "CUDA, plain attention",
+              .on_host = false} {}
 
   const DeviceInfo& info() const override { return info_; }
+
+  Index free_memory() const override { return queue().free_memory(); }
 
   // Numbers cross in the host's type, and the GPU converts them.
   void upload(Tensor host, Tensor to) const override {
@@ -3217,149 +3272,6 @@ std::shared_ptr<const Device> open(Precision precision, std::optional<int> index
 
 #else
 
-// ==== legere/core/file.hpp
-#ifndef LEGERE_CORE_FILE_HPP
-#define LEGERE_CORE_FILE_HPP
-// Reading whole files, and writing files that appear whole or not at all.
-
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <array>
-#include <cerrno>
-#include <cstdio>
-#include <filesystem>
-#include <memory>
-#include <random>
-#include <string>
-#include <string_view>
-#include <system_error>
-#include <utility>
-
-namespace legere {
-
-/// Throws "<path>: <action>: <what errno says>".
-[[noreturn]] inline void fail_with_errno(const std::filesystem::path& path, std::string_view action) {
-  const int code = errno;
-  fail(path.string(), ": ", action, ": ", std::generic_category().message(code));
-}
-
-namespace detail {
-struct CloseFile {
-  void operator()(std::FILE* file) const { std::fclose(file); }
-};
-using FileHandle = std::unique_ptr<std::FILE, CloseFile>;
-}  // namespace detail
-
-/// Refuses a file of more than `limit` bytes.
-inline std::string read_file(const std::filesystem::path& path, std::size_t limit = std::size_t{1} << 30) {
-  const detail::FileHandle file(std::fopen(path.c_str(), "rb"));
-  if (!file) fail_with_errno(path, "cannot open");
-  std::string bytes;
-  std::array<char, 1 << 16> block{};
-  while (std::feof(file.get()) == 0) {
-    bytes.append(block.data(), std::fread(block.data(), 1, block.size(), file.get()));
-    if (std::ferror(file.get()) != 0) fail_with_errno(path, "cannot read");
-    require(bytes.size() <= limit, path.string(), ": larger than the limit of ", limit >> 20, " MiB");
-  }
-  return bytes;
-}
-
-/// An unused hidden name beside `path`, on the same file system, so that a rename is atomic.
-inline std::filesystem::path temporary_sibling(const std::filesystem::path& path) {
-  return path.parent_path() / concat(".", path.filename().string(), ".", std::random_device()(), ".partial");
-}
-
-/// Writes under a temporary name. `commit` syncs and renames; without it the destination is untouched.
-class AtomicFile {
- public:
-  explicit AtomicFile(std::filesystem::path path)
-      : path_(std::move(path)),
-        temporary_(temporary_sibling(path_)),
-        file_(std::fopen(temporary_.c_str(), "wbx")) {
-    if (!file_) fail_with_errno(path_, "cannot write");
-  }
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-  ~AtomicFile() { std::remove(temporary_.c_str()); }
-
-  void write(std::string_view bytes) {
-    if (std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) != bytes.size()) {
-      fail_with_errno(path_, "cannot write");
-    }
-  }
-
-  void commit() {
-    if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0 ||
-        std::rename(temporary_.c_str(), path_.c_str()) != 0) {
-      fail_with_errno(path_, "cannot write");
-    }
-  }
-
- private:
-  std::filesystem::path path_;
-  std::filesystem::path temporary_;
-  detail::FileHandle file_;
-};
-
-inline void write_file(const std::filesystem::path& path, std::string_view bytes) {
-  AtomicFile file(path);
-  file.write(bytes);
-  file.commit();
-}
-
-}  // namespace legere
-#endif  // LEGERE_CORE_FILE_HPP
-
-// ==== legere/core/json.hpp
-#ifndef LEGERE_CORE_JSON_HPP
-#define LEGERE_CORE_JSON_HPP
-// JSON with errors that name their source.
-
-#include <filesystem>
-#include <nlohmann/json.hpp>
-#include <string>
-#include <string_view>
-#include <utility>
-
-namespace legere {
-
-using Json = nlohmann::json;
-
-/// Runs `read`, turning the JSON library's complaints (a wrong type, a missing key) into an Error on
-/// `source`.
-template <class Read>
-decltype(auto) reading_json(std::string_view source, const Read& read) {
-  try {
-    return read();
-  } catch (const Json::exception& error) {
-    const std::string_view message = error.what();  // "[json.exception.kind.id] cause"
-    fail(source, ": ", message.substr(message.find("] ") + 2));
-  }
-}
-
-inline Json parse_json(std::string_view text, std::string_view source) {
-  return reading_json(source, [&] { return Json::parse(text); });
-}
-
-inline Json read_json(const std::filesystem::path& path) {
-  return parse_json(read_file(path), path.string());
-}
-
-inline void write_json(const std::filesystem::path& path, const Json& value) {
-  write_file(path, value.dump(2) + "\n");
-}
-
-/// `object[key]`, or `fallback` where the key is absent or null.
-template <class T>
-T value_or(const Json& object, const std::string& key, T fallback) {
-  const auto found = object.find(key);
-  return found == object.end() || found->is_null() ? std::move(fallback) : found->template get<T>();
-}
-
-}  // namespace legere
-#endif  // LEGERE_CORE_JSON_HPP
-
 // ==== legere/core/utf8.hpp
 #ifndef LEGERE_CORE_UTF8_HPP
 #define LEGERE_CORE_UTF8_HPP
@@ -3442,6 +3354,414 @@ inline std::string_view trim(std::string_view text) {
 }  // namespace legere
 #endif  // LEGERE_CORE_UTF8_HPP
 
+// ==== legere/text/unicode.hpp
+#ifndef LEGERE_TEXT_UNICODE_HPP
+#define LEGERE_TEXT_UNICODE_HPP
+// The classes of characters that tokenizers tell apart. ASCII never reaches utf8proc's tables.
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace legere::tokenizing {
+
+constexpr char32_t ascii_end = 0x80;
+constexpr char32_t zero_width_joiner = 0x200D;
+
+/// Code points from `first` to `last`, both included.
+struct CodeBlock {
+  char32_t first = 0;
+  char32_t last = 0;
+};
+
+constexpr bool is_in(std::span<const CodeBlock> blocks, char32_t c) {
+  return std::ranges::any_of(blocks, [c](CodeBlock block) { return c >= block.first && c <= block.last; });
+}
+
+inline const utf8proc_property_t& properties(char32_t c) {
+  return *utf8proc_get_property(static_cast<utf8proc_int32_t>(c));
+}
+
+/// utf8proc numbers the categories of each major class consecutively.
+inline bool has_category(char32_t c, utf8proc_category_t first, utf8proc_category_t last) {
+  const int category = properties(c).category;
+  return category >= static_cast<int>(first) && category <= static_cast<int>(last);
+}
+
+inline bool has_category(char32_t c, utf8proc_category_t category) {
+  return has_category(c, category, category);
+}
+
+inline bool is_letter(char32_t c) {
+  if (c < ascii_end) return (c | 0x20U) >= 'a' && (c | 0x20U) <= 'z';
+  return has_category(c, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LO);
+}
+
+inline bool is_number(char32_t c) {
+  if (c < ascii_end) return c >= '0' && c <= '9';
+  return has_category(c, UTF8PROC_CATEGORY_ND, UTF8PROC_CATEGORY_NO);
+}
+
+inline bool is_mark(char32_t c) {
+  return c >= ascii_end && has_category(c, UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_ME);
+}
+
+constexpr bool is_joiner(char32_t c) { return c == 0x200C || c == zero_width_joiner; }
+
+/// Category P, and the ASCII symbols too, as BERT has it.
+inline bool is_punctuation(char32_t c) {
+  if (c < ascii_end) return c > ' ' && c <= '~' && !is_letter(c) && !is_number(c);
+  return has_category(c, UTF8PROC_CATEGORY_PC, UTF8PROC_CATEGORY_PO);
+}
+
+inline void append_utf8(std::string& text, char32_t c) {
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  const auto size = utf8proc_encode_char(static_cast<utf8proc_int32_t>(c), bytes.data());
+  text.append(bytes.begin(), bytes.begin() + size);
+}
+
+/// Where the run of characters that starts at `at` and satisfies `belongs` ends.
+template <class Predicate>
+std::size_t end_of_run(std::string_view text, std::size_t at, const Predicate& belongs) {
+  while (at < text.size()) {
+    const CodePoint c = code_point_at(text, at);
+    if (!belongs(c.value)) break;
+    at += c.size;
+  }
+  return at;
+}
+
+/// Where the run of characters that ends at `at` and satisfies `belongs` starts, `floor` at the earliest.
+template <class Predicate>
+std::size_t start_of_run(std::string_view text, std::size_t floor, std::size_t at, const Predicate& belongs) {
+  while (at > floor) {
+    const CodePoint c = code_point_before(text, at);
+    if (!belongs(c.value)) break;
+    at -= c.size;
+  }
+  return at;
+}
+
+}  // namespace legere::tokenizing
+#endif  // LEGERE_TEXT_UNICODE_HPP
+
+// ==== legere/augment/words.hpp
+#ifndef LEGERE_AUGMENT_WORDS_HPP
+#define LEGERE_AUGMENT_WORDS_HPP
+// Cutting text into lines and words, and reading and changing their capitals.
+
+#include <utf8proc.h>
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace legere::augmenting {
+
+/// With "\n" for every kind of line end.
+inline std::string with_plain_line_ends(std::string_view text) {
+  std::string plain;
+  plain.reserve(text.size());
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (text.substr(at, 2) != "\r\n") plain += text[at] == '\r' ? '\n' : text[at];
+  }
+  return plain;
+}
+
+inline bool is_letter_or_mark(char32_t c) { return tokenizing::is_letter(c) || tokenizing::is_mark(c); }
+inline bool is_in_word(char32_t c) { return is_letter_or_mark(c) || tokenizing::is_number(c); }
+
+/// Words and single marks of punctuation, as views of `text`. "e-mail" and "can't" are one word; "BA's" is
+/// two.
+inline std::vector<std::string_view> split_words(std::string_view text,
+                                                 std::size_t limit = std::string_view::npos) {
+  const auto end_of_joined_part = [&](std::size_t at) {
+    const auto [c, size] = code_point_at(text, at);
+    if (c != '-' && c != '\'' && c != U'\u2019') return at;
+    const std::size_t end = tokenizing::end_of_run(text, at + size, is_in_word);
+    return end == at + size ? at : end;
+  };
+  const auto is_possessive = [](std::string_view part) {
+    return part == "'s" || part == "'S" || part == "\u2019s" || part == "\u2019S";
+  };
+  std::vector<std::string_view> words;
+  std::size_t at = 0;
+  while (words.size() < limit && (at = tokenizing::end_of_run(text, at, is_white_space)) < text.size()) {
+    std::size_t end = tokenizing::end_of_run(text, at, is_in_word);
+    if (end == at) {
+      end = end_of_joined_part(at);
+      if (!is_possessive(text.substr(at, end - at))) end = at + code_point_at(text, at).size;
+    } else {
+      while (end < text.size()) {
+        const std::size_t next = end_of_joined_part(end);
+        if (next == end || is_possessive(text.substr(end, next - end))) break;
+        end = next;
+      }
+    }
+    words.push_back(text.substr(at, end - at));
+    at = end;
+  }
+  return words;
+}
+
+/// Two or more letters, and nothing else.
+inline bool is_plain_word(std::string_view word) {
+  return count_code_points(word) > 1 && tokenizing::end_of_run(word, 0, is_letter_or_mark) == word.size();
+}
+
+/// `word` with its first `count` characters in capitals, and the others small.
+inline std::string with_capitals(std::string_view word, std::size_t count) {
+  std::string result;
+  for (std::size_t at = 0, index = 0; at < word.size(); ++index) {
+    const auto [c, size] = code_point_at(word, at);
+    if (c < tokenizing::ascii_end && index >= count) {
+      result += static_cast<char>(c >= 'A' && c <= 'Z' ? c | 0x20U : c);
+    } else {
+      const auto change = index < count ? utf8proc_toupper : utf8proc_tolower;
+      tokenizing::append_utf8(result, static_cast<char32_t>(change(static_cast<utf8proc_int32_t>(c))));
+    }
+    at += size;
+  }
+  return result;
+}
+
+inline std::string lower_case(std::string_view word) { return with_capitals(word, 0); }
+
+enum class Capitals {
+  none,            ///< profit
+  first,           ///< Yukos
+  all,             ///< BBC
+  first_and_more,  ///< McIlroy
+  inner,           ///< iPod
+};
+
+inline Capitals capitals_of(std::string_view word) {
+  const std::string lower = lower_case(word);
+  if (word == lower) return Capitals::none;
+  if (word == with_capitals(word, 1)) return Capitals::first;
+  if (word == with_capitals(word, word.size())) return Capitals::all;
+  return code_point_at(word, 0).value == code_point_at(lower, 0).value ? Capitals::inner
+                                                                       : Capitals::first_and_more;
+}
+
+}  // namespace legere::augmenting
+#endif  // LEGERE_AUGMENT_WORDS_HPP
+
+// ==== legere/core/file.hpp
+#ifndef LEGERE_CORE_FILE_HPP
+#define LEGERE_CORE_FILE_HPP
+// Reading whole files, and writing files that appear whole or not at all.
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <random>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+namespace legere {
+
+/// Throws "<path>: <action>: <what errno says>".
+[[noreturn]] inline void fail_with_errno(const std::filesystem::path& path, std::string_view action) {
+  const int code = errno;
+  fail(path.string(), ": ", action, ": ", std::generic_category().message(code));
+}
+
+namespace detail {
+struct CloseFile {
+  void operator()(std::FILE* file) const { std::fclose(file); }
+};
+using FileHandle = std::unique_ptr<std::FILE, CloseFile>;
+}  // namespace detail
+
+/// Refuses a file of more than `limit` bytes.
+inline std::string read_file(const std::filesystem::path& path, std::size_t limit = std::size_t{1} << 30) {
+  const detail::FileHandle file(std::fopen(path.c_str(), "rb"));
+  if (!file) fail_with_errno(path, "cannot open");
+  std::string bytes;
+  std::array<char, 1 << 16> block{};
+  while (std::feof(file.get()) == 0) {
+    bytes.append(block.data(), std::fread(block.data(), 1, block.size(), file.get()));
+    if (std::ferror(file.get()) != 0) fail_with_errno(path, "cannot read");
+    require(bytes.size() <= limit, path.string(), ": larger than the limit of ", limit >> 20, " MiB");
+  }
+  return bytes;
+}
+
+/// For a file in a folder that someone else made, where a named pipe would never end.
+inline std::string read_regular_file(const std::filesystem::path& path, std::size_t limit) {
+  std::error_code absent;
+  require(!std::filesystem::is_other(path, absent), path.string(), ": not a regular file");
+  return read_file(path, limit);
+}
+
+/// An unused hidden name beside `path`, on the same file system, so that a rename is atomic.
+inline std::filesystem::path temporary_sibling(const std::filesystem::path& path) {
+  return path.parent_path() / concat(".", path.filename().string(), ".", std::random_device()(), ".partial");
+}
+
+/// Makes the names in a folder last through a loss of power. Some file systems cannot, which is no reason to
+/// fail.
+inline void sync_folder(const std::filesystem::path& folder) {
+  const int descriptor = open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
+}
+
+/// Writes under a temporary name. `commit` syncs and renames; without it the destination is untouched.
+class AtomicFile {
+ public:
+  explicit AtomicFile(std::filesystem::path path)
+      : path_(std::move(path)),
+        temporary_(temporary_sibling(path_)),
+        file_(std::fopen(temporary_.c_str(), "wbx")) {
+    if (!file_) fail_with_errno(path_, "cannot write");
+  }
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile() { std::remove(temporary_.c_str()); }
+
+  const std::filesystem::path& temporary() const { return temporary_; }
+
+  void write(std::string_view bytes) {
+    if (std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) != bytes.size()) {
+      fail_with_errno(path_, "cannot write");
+    }
+  }
+
+  void commit() {
+    if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0 ||
+        std::rename(temporary_.c_str(), path_.c_str()) != 0) {
+      fail_with_errno(path_, "cannot write");
+    }
+    sync_folder(path_.parent_path());
+  }
+
+ private:
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  detail::FileHandle file_;
+};
+
+inline void write_file(const std::filesystem::path& path, std::string_view bytes) {
+  AtomicFile file(path);
+  file.write(bytes);
+  file.commit();
+}
+
+}  // namespace legere
+#endif  // LEGERE_CORE_FILE_HPP
+
+// ==== legere/core/json.hpp
+#ifndef LEGERE_CORE_JSON_HPP
+#define LEGERE_CORE_JSON_HPP
+// JSON with errors that name their source.
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace legere {
+
+using Json = nlohmann::json;
+using OrderedJson = nlohmann::ordered_json;
+
+/// `names` are those of the enumerators, in their order.
+template <class Names, class Enum>
+Json json_of(const Names& names, Enum value) {
+  return names.at(static_cast<std::size_t>(value));
+}
+
+/// Null for none.
+template <class T>
+Json json_of(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+/// Runs `read`, turning the JSON library's complaints (a wrong type, a missing key) into an Error on
+/// `source`.
+template <class Read>
+decltype(auto) reading_json(std::string_view source, const Read& read) {
+  try {
+    return read();
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();  // "[json.exception.kind.id] cause"
+    fail(source, ": ", message.substr(message.find("] ") + 2));
+  }
+}
+
+/// The JSON library copies, compares and prints by recursion, so deeper values could overflow the stack.
+inline constexpr std::size_t max_json_depth = 64;
+
+/// Follows only the quotes and brackets of JSON text, a character at a time.
+class JsonNesting {
+ public:
+  void pass(char c) {
+    if (in_string_) {
+      in_string_ = escaped_ || c != '"';
+      escaped_ = !escaped_ && c == '\\';
+    } else if (c == '"') {
+      in_string_ = true;
+    } else if (c == '{' || c == '[') {
+      ++depth_;
+    } else if ((c == '}' || c == ']') && depth_ > 0) {
+      --depth_;
+    }
+  }
+
+  std::size_t depth() const { return depth_; }
+  bool in_string() const { return in_string_; }
+
+ private:
+  std::size_t depth_ = 0;
+  bool in_string_ = false;
+  bool escaped_ = false;
+};
+
+inline Json parse_json(std::string_view text, std::string_view source) {
+  JsonNesting nesting;
+  for (const char c : text) {
+    nesting.pass(c);
+    require(nesting.depth() <= max_json_depth, source, ": nested more than ", max_json_depth, " levels deep");
+  }
+  return reading_json(source, [&] { return Json::parse(text); });
+}
+
+inline Json read_json(const std::filesystem::path& path, std::size_t limit = std::size_t{1} << 30) {
+  return parse_json(read_regular_file(path, limit), path.string());
+}
+
+inline void write_json(const std::filesystem::path& path, const Json& value) {
+  write_file(path, value.dump(2) + "\n");
+}
+
+/// `object[key]`, or `fallback` where the key is absent or null.
+template <class T>
+T value_or(const Json& object, const std::string& key, T fallback) {
+  const auto found = object.find(key);
+  return found == object.end() || found->is_null() ? std::move(fallback) : found->template get<T>();
+}
+
+}  // namespace legere
+#endif  // LEGERE_CORE_JSON_HPP
+
 // ==== legere/data/examples.hpp
 #ifndef LEGERE_DATA_EXAMPLES_HPP
 #define LEGERE_DATA_EXAMPLES_HPP
@@ -3494,6 +3814,15 @@ class SharedText {
 /// Marks the blank in a cloze question.
 inline constexpr std::string_view placeholder = "@placeholder";
 
+/// The byte at which a cloze question's one placeholder starts.
+inline std::size_t find_blank(std::string_view question) {
+  const std::size_t at = question.find(placeholder);
+  require(at != std::string_view::npos, "the question has no ", placeholder);
+  require(question.find(placeholder, at + 1) == std::string_view::npos, "the question has more than one ",
+          placeholder);
+  return at;
+}
+
 struct ClozeExample {
   std::string id{};
   std::string question{};  ///< Holds `placeholder` once.
@@ -3511,11 +3840,20 @@ struct GoldAnswer {
   friend bool operator==(const GoldAnswer&, const GoldAnswer&) = default;
 };
 
+struct Turn {
+  std::string role{};  ///< "user" or "agent", for a model trained on Doc2Dial.
+  std::string utterance{};
+
+  friend bool operator==(const Turn&, const Turn&) = default;
+};
+
 struct SpanExample {
   std::string id{};
   std::string question{};
   SharedText context{};
   std::optional<std::vector<GoldAnswer>> answers{};  ///< Absent: unlabelled. Empty: unanswerable.
+  /// Oldest turn first. A `question` beside it is the user's next turn.
+  std::vector<Turn> dialogue{};
 
   friend bool operator==(const SpanExample&, const SpanExample&) = default;
 };
@@ -3584,8 +3922,1785 @@ inline std::string abridged(std::string_view text, std::size_t code_points = 80)
 
 inline std::string in_quotes(std::string_view text) { return '"' + abridged(text) + '"'; }
 
+/// Runs `work`, putting the example's id, if it has one, in front of any error.
+template <class Work>
+decltype(auto) naming_example(std::string_view id, const Work& work) {
+  return id.empty() ? work() : reading_at("example " + in_quotes(id), work);
+}
+
 }  // namespace legere::detail
 #endif  // LEGERE_DATA_STRINGS_HPP
+
+// ==== legere/data/input.hpp
+#ifndef LEGERE_DATA_INPUT_HPP
+#define LEGERE_DATA_INPUT_HPP
+// The bytes of a file or of standard input, unzipped, as they arrive. zlib's own gzread waits for a full
+// buffer, and so would hold back a line that a pipe has already delivered.
+
+#include <poll.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace legere::detail {
+
+/// What messages call `file`.
+inline std::string input_name(const std::filesystem::path& file) {
+  return file == "-" ? "standard input" : file.string();
+}
+
+class Input {
+ public:
+  explicit Input(const std::filesystem::path& file)
+      : name_(input_name(file)),
+        file_(file == "-" ? fdopen(dup(STDIN_FILENO), "rb") : std::fopen(file.c_str(), "rb")) {
+    if (!file_) fail_with_errno(name_, "cannot open");
+    zipped_ = fetch() && unread_.starts_with(gzip_mark.substr(0, unread_.size()));
+    require(!zipped_ || inflateInit2(&stream_, 16 + MAX_WBITS) == Z_OK, name_, ": cannot start to unzip");
+  }
+  Input(const Input&) = delete;
+  Input& operator=(const Input&) = delete;
+  ~Input() { inflateEnd(&stream_); }
+
+  const std::string& name() const { return name_; }
+
+  /// Adds at most a block, and waits only if nothing has arrived. False at the end.
+  bool append_to(std::string& bytes) {
+    if (unread_.empty() && !fetch()) {
+      require(stream_.total_in == 0, name_, damaged);
+      return false;
+    }
+    if (zipped_) {
+      unzip_to(bytes);
+    } else {
+      bytes += std::exchange(unread_, {});
+    }
+    return true;
+  }
+
+  /// Whether `append_to` would wait for the writer of a pipe.
+  bool is_waiting() const {
+    pollfd request{fileno(file_.get()), POLLIN, 0};
+    return unread_.empty() && poll(&request, 1, 0) == 0;
+  }
+
+ private:
+  static constexpr std::size_t block_size = 1 << 16;
+  static constexpr std::string_view gzip_mark = "\x1F\x8B";
+  static constexpr std::string_view damaged = ": the gzip data is damaged or cut short";
+
+  bool fetch() {
+    while (!ended_) {
+      const ssize_t size = read(fileno(file_.get()), block_.data(), block_.size());
+      if (size < 0 && errno == EINTR) continue;
+      if (size < 0) fail_with_errno(name_, "cannot read");
+      unread_ = std::string_view(block_).substr(0, size);
+      ended_ = size == 0;
+      break;
+    }
+    return !ended_;
+  }
+
+  /// A file may hold several members, and zeros after them. `total_in` is 0 between members.
+  void unzip_to(std::string& bytes) {
+    while (stream_.total_in == 0 && unread_.starts_with('\0')) unread_.remove_prefix(1);
+    if (unread_.empty()) return;
+    bytes.resize(bytes.size() + block_size);
+    stream_.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(unread_.data()));
+    stream_.avail_in = unread_.size();
+    stream_.next_out = reinterpret_cast<Bytef*>(bytes.data() + bytes.size() - block_size);
+    stream_.avail_out = block_size;
+    const int status = inflate(&stream_, Z_NO_FLUSH);
+    require(status == Z_OK || status == Z_STREAM_END, name_, damaged);
+    bytes.resize(bytes.size() - stream_.avail_out);
+    unread_.remove_prefix(unread_.size() - stream_.avail_in);
+    if (status == Z_STREAM_END) inflateReset(&stream_);
+  }
+
+  std::string name_;
+  FileHandle file_;
+  std::string block_ = std::string(block_size, '\0');
+  std::string_view unread_;  ///< Of `block_`.
+  bool ended_ = false;
+  bool zipped_ = false;
+  z_stream stream_{};
+};
+
+}  // namespace legere::detail
+#endif  // LEGERE_DATA_INPUT_HPP
+
+// ==== legere/data/text_file.hpp
+#ifndef LEGERE_DATA_TEXT_FILE_HPP
+#define LEGERE_DATA_TEXT_FILE_HPP
+// Reading a UTF-8 file, gzipped or not: whole, or if it holds JSON lines, piece by piece.
+
+#include <algorithm>
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace legere {
+
+inline constexpr std::size_t max_text_size = std::size_t{1} << 31;
+/// As the size of a piece: the whole file.
+inline constexpr std::size_t at_once = std::string::npos;
+
+namespace detail {
+
+inline constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+inline constexpr std::string_view leading_space = " \t\r\n\xEF\xBB\xBF";
+
+inline bool opens_as_json(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(leading_space);
+  return first != std::string_view::npos && (text[first] == '{' || text[first] == '[');
+}
+
+class TextReader {
+ public:
+  struct Piece {
+    std::string text;
+    std::size_t line = 1;  ///< Where it starts.
+  };
+
+  /// `limit` is on the bytes of one piece.
+  explicit TextReader(const std::filesystem::path& file, std::size_t limit = max_text_size)
+      : input_(file), limit_(limit) {}
+
+  const std::string& name() const { return input_.name(); }
+  bool at_end() const { return ended_; }
+
+  /// Whole JSON values: `enough` bytes of them, or fewer if a pipe pauses. Any other text comes at once.
+  Piece next(std::size_t enough = at_once) {
+    std::size_t cut = 0;
+    while (!ended_ && (cut == 0 || (cut < enough && !input_.is_waiting()))) {
+      const std::size_t before = bytes_.size();
+      ended_ = !input_.append_to(bytes_);
+      require(bytes_.size() <= limit_, name(), ": larger than the limit of ", limit_ >> 20, " MiB");
+      if (enough != at_once) cut = last_line_between_values(before).value_or(cut);
+    }
+    Piece piece{std::move(bytes_), line_};
+    bytes_ = ended_ ? "" : piece.text.substr(cut);
+    piece.text.resize(piece.text.size() - bytes_.size());
+    if (piece.text.starts_with(byte_order_mark)) piece.text.erase(0, byte_order_mark.size());
+    count_and_check_lines(piece.text);
+    return piece;
+  }
+
+ private:
+  /// A line that ends inside a string counts too, so that the parser refuses it without delay.
+  std::optional<std::size_t> last_line_between_values(std::size_t from) {
+    const std::string_view added = std::string_view(bytes_).substr(from);
+    if (!is_json_ && added.find_first_not_of(leading_space) != std::string_view::npos)
+      is_json_ = opens_as_json(added);
+    std::optional<std::size_t> found;
+    if (!is_json_.value_or(false)) return found;
+    for (const char c : added) {
+      nesting_.pass(c);
+      ++from;
+      if (c == '\n' && (nesting_.depth() == 0 || nesting_.in_string())) found = from;
+    }
+    return found;
+  }
+
+  void count_and_check_lines(std::string_view text) {
+    try {
+      for (std::size_t at = 0; at < text.size(); at += code_point_at(text, at).size)
+        line_ += text[at] == '\n' ? 1 : 0;
+    } catch (const Error&) {
+      fail(name(), ":", line_, ": the text is not UTF-8; save the file as UTF-8");
+    }
+  }
+
+  Input input_;
+  std::size_t limit_;
+  std::string bytes_;  ///< Read, and not yet handed out.
+  std::size_t line_ = 1;
+  std::optional<bool> is_json_;
+  JsonNesting nesting_;
+  bool ended_ = false;
+};
+
+}  // namespace detail
+
+/// The text of `file` ("-" is standard input) without a byte-order mark. Line ends stay as they are.
+/// Refuses bytes that are not UTF-8, and more than `limit` of them once unzipped.
+inline std::string read_text(const std::filesystem::path& file, std::size_t limit = max_text_size) {
+  return detail::TextReader(file, limit).next().text;
+}
+
+}  // namespace legere
+#endif  // LEGERE_DATA_TEXT_FILE_HPP
+
+// ==== legere/data/records.hpp
+#ifndef LEGERE_DATA_RECORDS_HPP
+#define LEGERE_DATA_RECORDS_HPP
+// Cutting a JSON or JSON-lines text into records that know their line, and reading their fields.
+//
+// Only brackets and quotes are followed here; the JSON library parses each piece. Cutting first keeps the
+// file's order and any repeated keys, which a parsed object loses, and holds one record's tree at a time.
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace legere::detail {
+
+/// A piece of a file's text.
+class JsonSlice {
+ public:
+  using Visit = std::function<void(const JsonSlice&)>;
+
+  JsonSlice(std::string_view file, std::string_view text, std::size_t line = 1)
+      : file_(file), text_(text), line_(line) {}
+
+  std::string where() const { return std::string(file_) + ":" + std::to_string(line_); }
+
+  Json parse() const {
+    try {
+      return Json::parse(text_);
+    } catch (const Json::parse_error& error) {
+      // "[kind] parse error at line 1, column 9: cause", whose position counts from this slice.
+      std::string_view cause = error.what();
+      cause = cause.substr(cause.find(": ") + 2);
+      cause = cause.substr(0, cause.find("; last read"));
+      std::size_t at = std::min(error.byte - 1, text_.size());
+      while (at > 0 && at < text_.size() && !starts_code_point(text_[at])) --at;
+      const std::size_t line = line_ + count_lines(text_.substr(0, at));
+      fail(file_, ":", line, ": not JSON",
+           at < text_.size() ? " at '" + abridged(text_.substr(at), 20) + "'" : "", ": ", cause,
+           line == line_ ? "" : concat(" (in the value that starts on line ", line_, ")"));
+    } catch (const Json::out_of_range&) {
+      fail(where(), ": a number is too large");
+    }
+  }
+
+  /// Visits the objects of a text of JSON lines, JSON arrays or JSON documents.
+  void each_record(const std::function<void(const JsonSlice&, const Json&)>& visit) const {
+    const Visit record = [&](const JsonSlice& slice) {
+      const Json value = slice.parse();
+      if (!value.is_object())
+        fail(slice.where(), ": expected a JSON object but found ", abridged(slice.text_));
+      visit(slice, value);
+    };
+    each_value([&](const JsonSlice& slice) {
+      if (slice.text_.starts_with('[')) {
+        slice.each_element(record);
+      } else {
+        record(slice);
+      }
+    });
+  }
+
+  void each_element(const Visit& visit) const { inside('[', ']').each_value(visit); }
+
+  void each_member(const std::function<void(const std::string&, const JsonSlice&)>& visit) const {
+    std::optional<std::string> key;
+    inside('{', '}').each_value([&](const JsonSlice& slice) {
+      if (key) {
+        visit(*key, slice);
+        key.reset();
+      } else {
+        key = slice.parse().get<std::string>();
+      }
+    });
+  }
+
+ private:
+  static constexpr std::string_view separators = " \t\r\n,:";
+
+  static std::size_t count_lines(std::string_view text) {
+    return static_cast<std::size_t>(std::ranges::count(text, '\n'));
+  }
+
+  JsonSlice inside(char open, char close) const {
+    require(text_.starts_with(open) && text_.ends_with(close), where(), ": expected ", open, "...", close,
+            " but found ", abridged(text_));
+    return {file_, text_.substr(1, text_.size() - 2), line_};
+  }
+
+  /// The length of the value that opens this slice.
+  std::size_t value_size() const {
+    JsonNesting nesting;
+    for (std::size_t at = 0; at < text_.size(); ++at) {
+      const bool inside = nesting.depth() > 0;
+      if (!inside && !nesting.in_string() && separators.find(text_[at]) != std::string_view::npos) return at;
+      nesting.pass(text_[at]);
+      if (nesting.depth() > max_json_depth) refuse_nesting(at);
+      if (inside && nesting.depth() == 0) return at + 1;
+    }
+    if (nesting.depth() > 0) parse();  // Something is left open, and the parser can say what.
+    return text_.size();
+  }
+
+  /// A stray quote or bracket also makes the depth run away, and is the likelier cause.
+  [[noreturn]] void refuse_nesting(std::size_t at) const {
+    const std::string_view head = text_.substr(0, at);
+    try {
+      [[maybe_unused]] const Json unfinished = Json::parse(head);
+    } catch (const Json::parse_error& error) {
+      if (error.byte <= head.size()) JsonSlice(file_, head, line_).parse();
+    } catch (const Json::out_of_range&) {
+      JsonSlice(file_, head, line_).parse();
+    }
+    fail(where(), ": nested more than ", max_json_depth, " levels deep");
+  }
+
+  void each_value(const Visit& visit) const {
+    JsonSlice rest = *this;
+    const auto skip = [&](std::size_t size) {
+      rest.line_ += count_lines(rest.text_.substr(0, size));
+      rest.text_.remove_prefix(size);
+    };
+    while (!rest.text_.empty()) {
+      if (separators.find(rest.text_.front()) != std::string_view::npos) {
+        skip(1);
+      } else if (rest.text_.starts_with(byte_order_mark)) {  // Left where files were joined.
+        skip(byte_order_mark.size());
+      } else {
+        const std::size_t size = rest.value_size();
+        visit({file_, rest.text_.substr(0, size), rest.line_});
+        skip(size);
+      }
+    }
+  }
+
+  std::string_view file_;
+  std::string_view text_;
+  std::size_t line_;
+};
+
+/// The first of `keys` that `record` has and that is not null.
+inline const Json* find_field(const Json& record, std::initializer_list<const char*> keys) {
+  for (const char* key : keys) {
+    const auto found = record.find(key);
+    if (found != record.end() && !found->is_null()) return &*found;
+  }
+  return nullptr;
+}
+
+inline const Json& required_field(const Json& record, std::initializer_list<const char*> keys) {
+  const Json* value = find_field(record, keys);
+  if (value == nullptr) fail("no \"", *keys.begin(), "\" field");
+  return *value;
+}
+
+inline const Json& list_field(const Json& record, const char* key) {
+  const Json& value = required_field(record, {key});
+  require(value.is_array(), "\"", key, "\" should be a list, not ", value.type_name());
+  return value;
+}
+
+/// A string, or a number or truth value as JSON writes it: exporters turn "16" and "true" into those.
+inline std::string as_text(const Json& value, std::string_view what) {
+  if (value.is_string()) return value.get<std::string>();
+  require(value.is_number() || value.is_boolean(), "\"", what, "\" should be text, not ", value.type_name());
+  return value.dump();
+}
+
+inline std::string text_field(const Json& record, std::initializer_list<const char*> keys) {
+  return as_text(required_field(record, keys), *keys.begin());
+}
+
+/// A whole number from 0, written as 2, 2.0 or "2".
+inline std::optional<std::size_t> to_index(const Json& value) {
+  const auto* text = value.get_ptr<const std::string*>();
+  const Json number = text != nullptr && text->size() <= 64 ? Json::parse(*text, nullptr, false) : Json();
+  const Json& parsed = value.is_string() ? number : value;
+  if (parsed.is_number_unsigned()) return parsed.get<std::size_t>();
+  if (!parsed.is_number_float()) return std::nullopt;
+  const auto real = parsed.get<double>();
+  if (real < 0 || real > 0x1p53 || real != std::floor(real)) return std::nullopt;
+  return static_cast<std::size_t>(real);
+}
+
+inline std::size_t as_index(const Json& value, std::string_view what) {
+  const std::optional<std::size_t> index = to_index(value);
+  if (!index) fail("\"", what, "\" should be a whole number from 0, not ", abridged(value.dump()));
+  return *index;
+}
+
+/// 7, 7.0 and "7" are one id.
+inline std::string as_id(const Json& value) {
+  const std::optional<std::size_t> index = value.is_number() ? to_index(value) : std::nullopt;
+  return index ? std::to_string(*index) : as_text(value, "id");
+}
+
+/// The record's own id (MRQA's is "qid"), or else its position.
+inline std::string id_of(const Json& record, std::size_t position) {
+  const Json* id = find_field(record, {"qid", "id"});
+  return id != nullptr ? as_id(*id) : std::to_string(position);
+}
+
+}  // namespace legere::detail
+#endif  // LEGERE_DATA_RECORDS_HPP
+
+// ==== legere/data/table.hpp
+#ifndef LEGERE_DATA_TABLE_HPP
+#define LEGERE_DATA_TABLE_HPP
+// Reading CSV (RFC 4180) and TSV with a header row, as records like those of a JSON-lines file.
+
+#include <algorithm>
+#include <cstddef>
+#include <functional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace legere::detail {
+
+constexpr bool is_line_end(char c) { return c == '\n' || c == '\r'; }
+
+inline bool is_blank(std::string_view text) { return trim(text).empty(); }
+
+inline std::string_view bare_name(std::string_view cell) {
+  return trim(cell.substr(cell.starts_with(byte_order_mark) ? byte_order_mark.size() : 0));
+}
+
+/// The rows of a text, one at a time. The separator is the first comma, semicolon or tab of the header.
+class TableRows {
+ public:
+  TableRows(std::string_view file, std::string_view text) : file_(file), rest_(text) {
+    // Excel's line "sep=;".
+    if (text.starts_with("sep=") && text.size() > 5 && is_line_end(text[5])) {
+      candidates_ = separators_ = text[4];
+      skip(5);
+    }
+  }
+
+  /// The file and line where the last row began.
+  std::string where() const { return concat(file_, ":", row_line_); }
+
+  /// For a row that turns out to lie above the header, whose marks say nothing about the table's.
+  void forget_separator() { separators_ = candidates_; }
+
+  /// For a table that was written with a space after each separator.
+  void skip_initial_spaces() { spaced_ = true; }
+
+  /// The next row that is not blank; no cells at the end of the text.
+  std::vector<std::string> next() {
+    while (!rest_.empty()) {
+      row_line_ = line_;
+      std::vector<std::string> cells{cell()};
+      while (!rest_.empty() && !is_line_end(rest_.front())) {
+        separators_ = rest_.front();
+        skip(spaced_ && rest_.substr(1, 1) == " " ? 2 : 1);
+        cells.push_back(cell());
+      }
+      if (!rest_.empty()) skip(rest_.starts_with("\r\n") ? 2 : 1);
+      if (!std::ranges::all_of(cells, is_blank)) return cells;
+    }
+    return {};
+  }
+
+ private:
+  bool ends_cell(char c) const { return is_line_end(c) || std::ranges::count(separators_, c) > 0; }
+
+  void skip(std::size_t size) {
+    for (std::size_t at = 0; at < size; ++at) {
+      if (is_line_end(rest_[at]) && rest_.substr(at, 2) != "\r\n") ++line_;
+    }
+    rest_.remove_prefix(size);
+  }
+
+  std::size_t after_spaces(std::size_t at) const {
+    return std::min(rest_.find_first_not_of(' ', at), rest_.size());
+  }
+
+  std::string cell() {
+    const std::size_t open = after_spaces(0);
+    if (rest_.substr(open, 1) == "\"") {
+      std::string text;
+      std::size_t from = open + 1;
+      std::size_t quote = rest_.find('"', from);
+      for (; quote != std::string_view::npos && rest_.substr(quote, 2) == "\"\"";
+           quote = rest_.find('"', from)) {
+        text += rest_.substr(from, quote + 1 - from);
+        from = quote + 2;
+      }
+      const bool closed = quote != std::string_view::npos;
+      if (const std::size_t end = closed ? after_spaces(quote + 1) : 0;
+          closed && (end == rest_.size() || ends_cell(rest_[end]))) {
+        text += rest_.substr(from, quote - from);
+        skip(end);
+        return text;
+      }
+      // Plain TSV has no quoting, so there a cell may simply open with a quotation.
+      require(separators_ == "\t", file_, ":", line_, ": the quoted cell that starts here ",
+              closed ? R"(holds a quote that is not doubled (write "" for "))" : "is never closed");
+    }
+    std::string text(rest_.begin(), std::ranges::find_if(rest_, [&](char c) { return ends_cell(c); }));
+    rest_.remove_prefix(text.size());
+    return text;
+  }
+
+  std::string_view file_;
+  std::string_view rest_;
+  std::string candidates_ = ",;\t";
+  std::string separators_ = candidates_;
+  bool spaced_ = false;
+  std::size_t line_ = 1;
+  std::size_t row_line_ = 1;
+};
+
+/// Visits each row below the header with its "file:line", as an object of strings under the columns' names.
+/// Blank rows, columns without a name and repeats of the header are passed over. With `marks_header`, the
+/// header is the first row that has such a cell; false if none of the first twenty has.
+inline bool each_table_record(std::string_view file, std::string_view text,
+                              const std::function<void(const std::string&, const Json&)>& visit,
+                              const std::function<bool(std::string_view)>& marks_header = {}) {
+  TableRows rows(file, text);
+  std::vector<std::string> names = rows.next();
+  for (int above = 0; marks_header && std::ranges::none_of(names, marks_header); ++above) {
+    if (above == 19) return false;
+    rows.forget_separator();
+    names = rows.next();
+  }
+  if (names.size() > 1 && std::all_of(names.begin() + 1, names.end(),
+                                      [](const std::string& name) { return name.starts_with(' '); }))
+    rows.skip_initial_spaces();
+  std::set<std::string> seen;
+  for (std::string& name : names) {
+    name = std::string(bare_name(name));
+    require(name.empty() || seen.insert(name).second, rows.where(), ": two columns are named ",
+            in_quotes(name));
+  }
+  const std::string header = abridged(comma_separated(names));
+  for (std::vector<std::string> cells = rows.next(); !cells.empty(); cells = rows.next()) {
+    while (cells.size() > names.size() && is_blank(cells.back())) cells.pop_back();
+    require(cells.size() == names.size(), rows.where(), ": ", cells.size(), " cells, but the header (",
+            header, ") has ", names.size(),
+            "; the first row must name the columns, and a cell with a separator or line break needs quotes");
+    if (std::ranges::equal(cells, names, {}, bare_name)) continue;  // Left where files were joined.
+    Json record = Json::object();
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (!names[i].empty()) record[names[i]] = std::move(cells[i]);
+    }
+    visit(rows.where(), record);
+  }
+  return true;
+}
+
+}  // namespace legere::detail
+#endif  // LEGERE_DATA_TABLE_HPP
+
+// ==== legere/augment/news.hpp
+#ifndef LEGERE_AUGMENT_NEWS_HPP
+#define LEGERE_AUGMENT_NEWS_HPP
+// Reading titled articles from text files, folders of them, tables and JSON.
+
+#include <algorithm>
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+struct Article {
+  std::string id{};
+  std::string title{};
+  SharedText text{};
+
+  friend bool operator==(const Article&, const Article&) = default;
+};
+
+/// The articles, and an account of all that was left out.
+struct News {
+  std::vector<Article> articles{};
+  std::size_t duplicates = 0;             ///< With the title and the text of an earlier article.
+  std::size_t incomplete = 0;             ///< Without a title, or without a text.
+  std::size_t other_files = 0;            ///< In a folder: hidden, or not named as text.
+  std::vector<std::string> unreadable{};  ///< For each text file of a folder that could not be read, why.
+};
+
+/// The fields or columns to read, in any case. An empty name stands for the usual ones.
+struct NewsFields {
+  std::string title{};
+  std::string text{};
+};
+
+namespace augmenting {
+
+/// In small letters, and without a final ".gz".
+inline std::string extension_of(const std::filesystem::path& file) {
+  const auto small = [](std::string text) {  // A file's name need not be UTF-8.
+    for (char& c : text) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+    return text;
+  };
+  const std::string last = small(file.extension().string());
+  return last == ".gz" ? small(file.stem().extension().string()) : last;
+}
+
+struct NewsFolder {
+  std::vector<std::filesystem::path> texts{};  ///< Sorted, so that results do not depend on the file system.
+  std::size_t others = 0;
+};
+
+inline NewsFolder list_news_folder(const std::filesystem::path& folder) {
+  NewsFolder found;
+  std::filesystem::path last = folder;
+  std::error_code error;
+  for (std::filesystem::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    last = entry->path();
+    const std::string extension = extension_of(last);
+    std::error_code broken_link;  // Reading it will say so.
+    const std::filesystem::file_status status = entry->status(broken_link);
+    const bool hidden = last.filename().string().starts_with('.');
+    if (hidden) entry.disable_recursion_pending();
+    if (!hidden && is_directory(status) && !entry->is_symlink()) continue;
+    if (!hidden && !is_directory(status) && !is_other(status) && (extension == ".txt" || extension.empty())) {
+      found.texts.push_back(last);
+    } else {
+      ++found.others;
+    }
+  }
+  require(!error, last.string(), ": cannot list: ", error.message());
+  std::ranges::sort(found.texts);
+  return found;
+}
+
+inline std::string_view first_line(std::string_view text) {
+  return text.substr(0, text.find_first_of("\r\n"));
+}
+
+class NewsCollector {
+ public:
+  explicit NewsCollector(const NewsFields& fields) {
+    if (!fields.title.empty()) title_names_ = {lower_case(fields.title)};
+    if (!fields.text.empty()) text_names_ = {lower_case(fields.text)};
+  }
+
+  void add_source(const std::filesystem::path& source) {
+    const std::size_t before = news_.articles.size() + news_.duplicates;
+    const std::size_t unreadable = news_.unreadable.size();
+    const std::string extension = extension_of(source);
+    std::error_code absent;
+    const bool is_folder = is_directory(source, absent);
+    if (is_folder) {
+      add_folder(source);
+    } else if (extension == ".txt") {
+      add_text_file(source, source.filename());
+    } else {
+      require(extension != ".tar" && extension != ".tgz" && extension != ".zip", source.string(),
+              ": is an archive; unpack it and give the folder");
+      add_records(source);
+    }
+    if (news_.articles.size() + news_.duplicates > before) return;
+    if (news_.unreadable.size() > unreadable) fail(news_.unreadable[unreadable]);
+    fail(detail::input_name(source), ": holds no article with both a title and a text",
+         is_folder ? " (in a folder, an article is a .txt file with its title on the first line)" : "");
+  }
+
+  News finish() && { return std::move(news_); }
+
+ private:
+  void add(const std::string& id, std::string_view title, std::string_view text) {
+    std::vector<std::string> words;
+    detail::append_words(words, title);
+    Article article{id, "", with_plain_line_ends(trim(text))};
+    for (const std::string& word : words) article.title += (article.title.empty() ? "" : " ") + word;
+    if (article.title.empty() || article.text.empty()) {
+      ++news_.incomplete;
+    } else if (!seen_.emplace(article.title, article.text.view()).second) {
+      ++news_.duplicates;
+    } else {
+      while (!ids_.try_emplace(article.id, 1).second) article.id = concat(id, "#", ++ids_[id]);
+      news_.articles.push_back(std::move(article));
+    }
+  }
+
+  void add_text_file(const std::filesystem::path& file, const std::filesystem::path& id) {
+    const std::string whole = read_text(file);
+    require(whole.find('\0') == std::string::npos, file.string(),
+            ": holds zero bytes; save the file as UTF-8 text");
+    const std::string_view text = trim(whole);
+    const std::string_view title = first_line(text);
+    add(id.generic_string(), title, text.substr(title.size()));
+  }
+
+  void add_folder(const std::filesystem::path& folder) {
+    const NewsFolder found = list_news_folder(folder);
+    news_.other_files += found.others;
+    for (const std::filesystem::path& file : found.texts) {
+      try {
+        add_text_file(file, file.lexically_relative(folder));
+      } catch (const Error& error) {
+        news_.unreadable.emplace_back(error.what());
+      }
+    }
+  }
+
+  /// The first of `names` that holds any text; nothing if `record` has none of them. A list holds lines.
+  static std::optional<std::string> field(const Json& record, const std::vector<std::string>& names) {
+    std::optional<std::string> text;
+    for (const std::string& name : names) {
+      for (const auto& [key, value] : record.items()) {
+        if (lower_case(trim(key)) != name) continue;
+        text = value.is_structured() || value.is_null() ? "" : detail::as_text(value, key);
+        if (value.is_structured()) {
+          for (const Json& line : detail::list_field(record, key.c_str()))
+            *text += detail::as_text(line, key) + '\n';
+        }
+        if (name == "highlights")
+          text = std::string(first_line(trim(*text)));  // The nearest thing to a title.
+        if (!detail::is_blank(*text)) return text;
+      }
+    }
+    return text;
+  }
+
+  void add_records(const std::filesystem::path& file) {
+    const std::string name = detail::input_name(file);
+    const std::string whole = read_text(file);
+    std::size_t position = 0;
+    bool has_title = false;
+    bool has_text = false;
+    std::vector<std::string> first_keys;
+    const auto add_record = [&](const std::string& where, const Json& record) {
+      detail::reading_at(where, [&] {
+        const std::optional<std::string> title = field(record, title_names_);
+        const std::optional<std::string> text = field(record, text_names_);
+        const std::string id(trim(field(record, {"id"}).value_or("")));
+        has_title |= title.has_value();
+        has_text |= text.has_value();
+        add(id.empty() ? std::to_string(position) : id, title.value_or(""), text.value_or(""));
+      });
+      if (position++ > 0) return;
+      for (const auto& item : record.items()) first_keys.push_back(item.key());
+    };
+    const bool is_json = extension_of(file).starts_with(".json") || detail::opens_as_json(whole);
+    if (is_json) {
+      detail::JsonSlice(name, whole).each_record([&](const detail::JsonSlice& slice, const Json& record) {
+        add_record(slice.where(), record);
+      });
+    } else {
+      detail::each_table_record(name, whole, add_record);
+    }
+    if (position == 0 || (has_title && has_text)) return;
+    const char* missing = has_title ? "text" : "title";
+    fail(name, ": no field or column for the ", missing, " (",
+         comma_separated(has_title ? text_names_ : title_names_), ") among ",
+         detail::in_quotes(comma_separated(first_keys)), "; name it (--", missing, "-field in the program)",
+         is_json ? "" : ", and keep the header on the first row");
+  }
+
+  std::vector<std::string> title_names_{"title", "headline", "highlights", "summary", "abstract"};
+  std::vector<std::string> text_names_{"text", "article", "body", "content", "document"};
+  std::set<std::pair<std::string, std::string_view>> seen_;
+  std::unordered_map<std::string, std::size_t> ids_;  ///< How often each has been asked for.
+  News news_;
+};
+
+}  // namespace augmenting
+
+/// Each source is a folder of text files, one ".txt" file, or a table or JSON ("-" is standard input).
+inline News read_news(const std::vector<std::filesystem::path>& sources, const NewsFields& fields = {}) {
+  augmenting::NewsCollector collector(fields);
+  for (const std::filesystem::path& source : sources) collector.add_source(source);
+  return std::move(collector).finish();
+}
+
+}  // namespace legere
+#endif  // LEGERE_AUGMENT_NEWS_HPP
+
+// ==== legere/augment/conllu.hpp
+#ifndef LEGERE_AUGMENT_CONLLU_HPP
+#define LEGERE_AUGMENT_CONLLU_HPP
+// The parts of speech of Universal Dependencies, and reading them from its CoNLL-U files.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace legere {
+
+/// The content words come first, up to `adv`.
+enum class PartOfSpeech {
+  noun,
+  propn,
+  verb,
+  adj,
+  adv,
+  adp,
+  aux,
+  cconj,
+  det,
+  intj,
+  num,
+  part,
+  pron,
+  punct,
+  sconj,
+  sym,
+  x
+};
+
+/// In the order of `PartOfSpeech`.
+inline constexpr auto part_of_speech_names =
+    std::to_array<std::string_view>({"NOUN", "PROPN", "VERB", "ADJ", "ADV", "ADP", "AUX", "CCONJ", "DET",
+                                     "INTJ", "NUM", "PART", "PRON", "PUNCT", "SCONJ", "SYM", "X"});
+
+struct TaggedSentence {
+  std::vector<std::string> words{};
+  std::vector<PartOfSpeech> tags{};
+};
+
+/// The FORM and UPOS columns. Ranges (1-2) and empty nodes (8.1) are not words, and are passed over.
+inline std::vector<TaggedSentence> read_conllu(const std::filesystem::path& file) {
+  const std::string name = detail::input_name(file);
+  const std::string text = augmenting::with_plain_line_ends(read_text(file));
+  const auto take = [](std::string_view& rest, char separator) {
+    const std::string_view piece = rest.substr(0, rest.find(separator));
+    rest.remove_prefix(std::min(piece.size() + 1, rest.size()));
+    return trim(piece);
+  };
+  std::vector<TaggedSentence> sentences;
+  std::size_t number = 0;
+  for (std::string_view rest = text; !rest.empty();) {
+    std::string_view line = take(rest, '\n');
+    ++number;
+    if (line.starts_with(detail::byte_order_mark)) line.remove_prefix(detail::byte_order_mark.size());
+    if (line.empty() || line.starts_with('#')) continue;
+    require(std::ranges::count(line, '\t') == 9, name, ":", number,
+            ": not CoNLL-U, which has ten columns with tabs between them");
+    const std::string_view id = take(line, '\t');
+    const std::string_view word = take(line, '\t');
+    take(line, '\t');
+    const std::string_view tag = take(line, '\t');
+    if (id.find_first_of("-.") != std::string_view::npos) continue;
+    const auto* found = std::ranges::find(part_of_speech_names, tag);
+    if (found == part_of_speech_names.end()) {
+      fail(name, ":", number, ": column 4 holds ", detail::in_quotes(tag), ", which is not one of ",
+           comma_separated(part_of_speech_names));
+    }
+    require(!word.empty(), name, ":", number, ": column 2 holds no word");
+    if (id == "1" || sentences.empty()) sentences.emplace_back();
+    sentences.back().words.emplace_back(word);
+    sentences.back().tags.push_back(static_cast<PartOfSpeech>(found - part_of_speech_names.begin()));
+  }
+  require(!sentences.empty(), name, ": holds no tagged words");
+  return sentences;
+}
+
+}  // namespace legere
+#endif  // LEGERE_AUGMENT_CONLLU_HPP
+
+// ==== legere/augment/english.hpp
+#ifndef LEGERE_AUGMENT_ENGLISH_HPP
+#define LEGERE_AUGMENT_ENGLISH_HPP
+// Parts of speech for English without training: a list of function words, then capitals, endings and the
+// word before.
+
+#include <algorithm>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace legere::augmenting {
+
+inline const std::unordered_map<std::string_view, PartOfSpeech>& english_words() {
+  using enum PartOfSpeech;
+  static const auto table = [] {
+    std::unordered_map<std::string_view, PartOfSpeech> words;
+    const auto add = [&](PartOfSpeech tag, std::string_view list) {
+      for (const std::string_view word : split_words(list)) words.emplace(word, tag);
+    };
+    add(det, "a all an another any both each either every neither no some the these this those");
+    add(pron,
+        "anyone anything everyone everything he her hers herself him himself his i it its itself me mine my "
+        "myself "
+        "nobody nothing our ours she someone something that their theirs them themselves there they us we "
+        "what "
+        "which who whom whose you your yours yourself");
+    add(adp,
+        "about above across after against along amid among around as at before behind below between beyond "
+        "by "
+        "despite down during for from in inside into like near of off on onto out outside over per since "
+        "than through toward towards under until up upon via with within without");
+    add(aux,
+        "am are be been being can could did do does had has have is may might must shall should was were "
+        "will would");
+    add(cconj, "and but nor or &");
+    add(sconj, "although because if though unless whereas whether while");
+    add(part, "not to 's \u2019s");
+    add(num, "one two three four five six seven eight nine ten hundred thousand million billion");
+    add(intj, "hello hi oh please yes");
+    add(adv,
+        "again ago ahead almost already also always away back even ever far here how however just never now "
+        "often "
+        "only so soon still then together too very well when where why yet");
+    add(adj,
+        "bad best better big early few first free full good great high large last little long low major many "
+        "more "
+        "most much new next old other own real same second small strong such third top worst young");
+    add(verb,
+        "became become began bring brought came come find found gave get gets give gives go goes gone got "
+        "held keep "
+        "knew know known left let lost made make makes met paid put ran said saw say says see seen sees sent "
+        "sold "
+        "take taken takes tell tells think thought told took want wants went won wrote");
+    return words;
+  }();
+  return table;
+}
+
+/// `before` is the word before in small letters, with its tag.
+inline PartOfSpeech english_tag(std::string_view word, std::string_view before, PartOfSpeech tag_before) {
+  using enum PartOfSpeech;
+  const std::string lower = lower_case(word);
+  const Capitals capitals = capitals_of(word);
+  const auto listed = english_words().find(lower);
+  if (listed != english_words().end() && word != "US") return listed->second;
+  if (word.empty() || !is_in_word(code_point_at(word, 0).value)) return punct;
+  if (tokenizing::is_number(code_point_at(word, 0).value)) return num;
+  if (capitals != Capitals::none) return propn;
+
+  const auto ends = [&](std::initializer_list<std::string_view> endings) {
+    return std::ranges::any_of(
+        endings, [&](std::string_view e) { return lower.size() > e.size() + 2 && lower.ends_with(e); });
+  };
+  const auto follows = [&](std::initializer_list<std::string_view> words) {
+    return std::ranges::count(words, before) > 0;
+  };
+  if (ends({"ly"})) return adv;
+  if (ends({"tion", "sion", "ment", "ness", "ity", "ship", "ism"})) return noun;
+  if (ends({"able", "ible", "al", "ful", "ic", "ive", "less", "ous"})) return adj;
+  if (ends({"ed"})) return tag_before == det ? adj : verb;
+  if (ends({"ing"})) return tag_before == det || tag_before == adj ? noun : verb;
+  if (follows({"to", "can", "could", "may", "might", "must", "should", "will", "would", "not", "i", "you",
+               "he", "she", "it", "we", "they", "who"}))
+    return verb;
+  return tag_before == propn && ends({"s"}) ? verb : noun;  // Headlines: "Labour chooses Manchester".
+}
+
+inline std::vector<PartOfSpeech> english_tags(std::span<const std::string> words) {
+  std::vector<PartOfSpeech> tags;
+  std::string before;
+  for (const std::string& word : words) {
+    tags.push_back(english_tag(word, before, tags.empty() ? PartOfSpeech::punct : tags.back()));
+    before = lower_case(word);
+  }
+  return tags;
+}
+
+}  // namespace legere::augmenting
+#endif  // LEGERE_AUGMENT_ENGLISH_HPP
+
+// ==== legere/augment/tagger.hpp
+#ifndef LEGERE_AUGMENT_TAGGER_HPP
+#define LEGERE_AUGMENT_TAGGER_HPP
+// A part-of-speech tagger: an averaged perceptron that tags from left to right.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+namespace legere {
+
+class Tagger {
+ public:
+  /// Tags by fixed rules for English.
+  Tagger() = default;
+
+  /// Learns from `sentences`. The same sentences always give the same tagger.
+  explicit Tagger(std::span<const TaggedSentence> sentences) : trained_(true) {
+    require(!sentences.empty(), "a tagger needs at least one sentence to learn from");
+    // The mean of the weights over all T steps is w - sum(t * update at step t) / T.
+    Weights timed;
+    double step = 0;
+    for (std::uint64_t epoch = 0; epoch < epochs; ++epoch) {
+      for (const std::size_t index : permutation(sentences.size(), RandomKey{}[epoch])) {
+        const TaggedSentence& sentence = sentences[index];
+        require(sentence.words.size() == sentence.tags.size(), "sentence ", index, " has ",
+                sentence.words.size(), " words but ", sentence.tags.size(), " tags");
+        decode(sentence.words, [&](std::size_t at, const Features& features, std::size_t guess) {
+          ++step;
+          const auto gold = static_cast<std::size_t>(sentence.tags[at]);
+          if (guess == gold) return;
+          for (const std::uint64_t feature : features) {
+            weights_[feature][gold] += 1;
+            weights_[feature][guess] -= 1;
+            timed[feature][gold] += step;
+            timed[feature][guess] -= step;
+          }
+        });
+      }
+    }
+    for (auto& [feature, scores] : weights_) {
+      for (std::size_t tag = 0; tag < scores.size(); ++tag) scores[tag] -= timed[feature][tag] / step;
+    }
+  }
+
+  std::vector<PartOfSpeech> tag(std::span<const std::string> words) const {
+    if (!trained_) return augmenting::english_tags(words);
+    return decode(words, [](std::size_t, const Features&, std::size_t) {});
+  }
+
+ private:
+  using Scores = std::array<double, part_of_speech_names.size()>;
+  using Weights = std::unordered_map<std::uint64_t, Scores>;
+  using Features = std::vector<std::uint64_t>;
+  static constexpr std::uint64_t epochs = 8;
+
+  /// What the features need of a word. The default stands for the places beyond a sentence's ends.
+  struct Form {
+    std::uint64_t word = 0;
+    std::array<std::uint64_t, 4> endings{};   ///< The last 1 to 4 bytes.
+    std::array<std::uint64_t, 2> openings{};  ///< The first 1 and 3.
+    std::uint64_t capitals = 0;
+    std::uint64_t by_rule =
+        0;  ///< Makes up for a small treebank in English; elsewhere it earns little weight.
+  };
+
+  static std::uint64_t hash(std::string_view text) {
+    RandomKey key;
+    for (const char byte : text) key = key[static_cast<unsigned char>(byte)];
+    return key.bits;
+  }
+
+  static Form form_of(std::string_view word, PartOfSpeech by_rule) {
+    const std::string lower = augmenting::lower_case(word);
+    const auto last = [&](std::size_t size) {
+      return hash(lower.substr(lower.size() - std::min(size, lower.size())));
+    };
+    return {hash(lower),
+            {last(1), last(2), last(3), last(4)},
+            {hash(lower.substr(0, 1)), hash(lower.substr(0, 3))},
+            1 + static_cast<std::uint64_t>(augmenting::capitals_of(word)),
+            1 + static_cast<std::uint64_t>(by_rule)};
+  }
+
+  /// `f` is the word's place in a padded list, and `tag1` and `tag2` are the guesses one and two words back.
+  static Features features_of(const Form* f, std::uint64_t tag1, std::uint64_t tag2) {
+    const auto both = [](std::uint64_t a, std::uint64_t b) { return RandomKey{a}[b].bits; };
+    Features features{0,
+                      f->word,
+                      f->endings[0],
+                      f->endings[1],
+                      f->endings[2],
+                      f->endings[3],
+                      f->openings[0],
+                      f->openings[1],
+                      f->by_rule,
+                      both(f->capitals, f[-1].capitals),
+                      both(f->capitals, f[1].capitals),
+                      tag1,
+                      both(tag1, tag2),
+                      both(tag1, f->word),
+                      both(tag1, f->endings[1]),
+                      f[-1].word,
+                      f[-1].endings[2],
+                      f[-2].word,
+                      f[1].word,
+                      f[1].endings[2],
+                      f[1].by_rule,
+                      both(f->word, f[1].by_rule),
+                      f[2].word};
+    for (std::size_t kind = 0; kind < features.size(); ++kind) features[kind] = both(kind, features[kind]);
+    return features;
+  }
+
+  /// Calls `after_guess(position, features, guess)` before it moves on, which is where training corrects.
+  template <class AfterGuess>
+  std::vector<PartOfSpeech> decode(std::span<const std::string> words, const AfterGuess& after_guess) const {
+    constexpr std::size_t padding = 2;
+    std::vector<PartOfSpeech> tags = augmenting::english_tags(words);
+    std::vector<Form> forms(words.size() + 2 * padding);
+    for (std::size_t at = 0; at < words.size(); ++at) forms[at + padding] = form_of(words[at], tags[at]);
+    std::uint64_t tag1 = part_of_speech_names.size();
+    std::uint64_t tag2 = tag1;
+    for (std::size_t at = 0; at < words.size(); ++at) {
+      const Features features = features_of(&forms[at + padding], tag1, tag2);
+      Scores scores{};
+      for (const std::uint64_t feature : features) {
+        const auto found = weights_.find(feature);
+        if (found == weights_.end()) continue;
+        for (std::size_t tag = 0; tag < scores.size(); ++tag) scores[tag] += found->second[tag];
+      }
+      const auto guess = static_cast<std::size_t>(std::ranges::max_element(scores) - scores.begin());
+      after_guess(at, features, guess);
+      tags[at] = static_cast<PartOfSpeech>(guess);
+      tag2 = tag1;
+      tag1 = guess;
+    }
+    return tags;
+  }
+
+  Weights weights_;
+  bool trained_ = false;
+};
+
+}  // namespace legere
+#endif  // LEGERE_AUGMENT_TAGGER_HPP
+
+// ==== legere/augment/word_counts.hpp
+#ifndef LEGERE_AUGMENT_WORD_COUNTS_HPP
+#define LEGERE_AUGMENT_WORD_COUNTS_HPP
+// What a collection of articles says about its words: their TF-IDF, and whether their capitals are their own.
+//
+//   tf-idf(word, article) = count in its title and text * ln(articles / articles that hold the word)
+
+#include <cmath>
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+namespace legere::augmenting {
+
+class WordCounts {
+ public:
+  /// Counts an article. Returns how often it holds each of `split_words(title)`, in any case.
+  std::vector<std::size_t> add(std::string_view title, std::string_view text) {
+    ++articles_;
+    bool opens_sentence = true;
+    for (const std::string_view word : split_words(text)) {
+      const std::string lower = lower_case(word);
+      Entry& entry = count(lower);
+      if (word == lower) {
+        ++entry.small;
+      } else if (!opens_sentence) {
+        ++entry.capitalised;
+      }
+      opens_sentence = word == "." || word == "!" || word == "?" || word == "\"" || word == "\u201C";
+    }
+    std::vector<const Entry*> entries;
+    for (const std::string_view word : split_words(title)) entries.push_back(&count(lower_case(word)));
+    std::vector<std::size_t> counts;
+    counts.reserve(entries.size());
+    for (const Entry* entry : entries) counts.push_back(entry->in_last_article);
+    return counts;
+  }
+
+  double idf(std::string_view word) const {
+    return std::log(static_cast<double>(articles_) /
+                    static_cast<double>(entries_.at(lower_case(word)).articles));
+  }
+
+  /// `word` without capitals that it owes to its place, at the start of a sentence or in a headline.
+  std::string usual_form(std::string_view word) const {
+    const Capitals capitals = capitals_of(word);
+    const std::string lower = lower_case(word);
+    const Entry& entry = entries_.at(lower);
+    const bool borrowed =
+        (capitals == Capitals::first || capitals == Capitals::all) && entry.small > entry.capitalised;
+    return borrowed ? lower : std::string(word);
+  }
+
+ private:
+  struct Entry {
+    std::size_t articles = 0;
+    std::size_t last_article = 0;
+    std::size_t in_last_article = 0;
+    std::size_t small = 0;
+    std::size_t capitalised = 0;
+  };
+
+  Entry& count(const std::string& lower) {
+    Entry& entry = entries_[lower];
+    if (entry.last_article != articles_) {
+      ++entry.articles;
+      entry.last_article = articles_;
+      entry.in_last_article = 0;
+    }
+    ++entry.in_last_article;
+    return entry;
+  }
+
+  std::unordered_map<std::string, Entry> entries_;
+  std::size_t articles_ = 0;
+};
+
+}  // namespace legere::augmenting
+#endif  // LEGERE_AUGMENT_WORD_COUNTS_HPP
+
+// ==== legere/core/progress.hpp
+#ifndef LEGERE_CORE_PROGRESS_HPP
+#define LEGERE_CORE_PROGRESS_HPP
+// How long jobs report to the caller. The library itself never prints.
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+namespace legere {
+
+struct Progress {
+  enum class Unit : std::uint8_t { items, bytes };
+
+  std::string stage{};  ///< What is being counted, such as "training" or the name of a download.
+  std::uint64_t done = 0;
+  std::uint64_t total = 0;  ///< 0 when unknown.
+  Unit unit = Unit::items;
+  std::string detail{};  ///< A short remark, such as the current loss.
+};
+
+/// Called on the caller's thread. An exception thrown from it cancels the job.
+using ProgressCallback = std::function<void(const Progress&)>;
+
+}  // namespace legere
+#endif  // LEGERE_CORE_PROGRESS_HPP
+
+// ==== legere/augment/augment.hpp
+#ifndef LEGERE_AUGMENT_AUGMENT_HPP
+#define LEGERE_AUGMENT_AUGMENT_HPP
+// Cloze questions from news (Wang et al. 2021, section 3.4). The title is the question, its best word by
+// TF-IDF is the answer, and words of the same part of speech from other articles are the distractors.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+struct AugmentOptions {
+  std::size_t options = 5;  ///< In a question, the answer included.
+  std::uint64_t seed = 0;
+  ProgressCallback on_progress{};
+};
+
+/// Every article is in one of the three.
+struct Augmented {
+  std::vector<ClozeExample> examples{};
+  std::size_t without_answer = 0;       ///< The title has no word to blank out.
+  std::size_t without_distractors = 0;  ///< The other articles have too few words like the answer.
+};
+
+namespace augmenting {
+
+/// A word that can be an option.
+struct ContentWord {
+  std::string_view written{};
+  std::string usual{};  ///< See `WordCounts::usual_form`.
+  PartOfSpeech tag{};
+  std::size_t position = 0;  ///< Among all the words of its text.
+};
+
+/// The nouns, names, verbs, adjectives and adverbs among `words`.
+inline std::vector<ContentWord> content_words(const std::vector<std::string_view>& words,
+                                              const WordCounts& counts, const Tagger& tagger) {
+  std::vector<std::string> usual;
+  usual.reserve(words.size());
+  for (const std::string_view word : words) usual.push_back(counts.usual_form(word));
+  const std::vector<PartOfSpeech> tags = tagger.tag(usual);
+  std::vector<ContentWord> found;
+  for (std::size_t at = 0; at < words.size(); ++at) {
+    if (tags[at] <= PartOfSpeech::adv && is_plain_word(words[at]))
+      found.push_back({words[at], usual[at], tags[at], at});
+  }
+  return found;
+}
+
+/// `frequencies` has one count for each word of the title. Of equal scores the first wins.
+inline std::optional<ContentWord> best_word(std::string_view title,
+                                            const std::vector<std::size_t>& frequencies,
+                                            const WordCounts& counts, const Tagger& tagger) {
+  const std::vector<std::string_view> words = split_words(title);
+  if (words.size() < 2 || title.find(placeholder) != std::string_view::npos) return std::nullopt;
+  std::unordered_map<std::string, std::size_t> in_title;
+  for (const std::string_view word : words) ++in_title[lower_case(word)];
+  std::optional<ContentWord> best;
+  double best_score = -1;
+  for (ContentWord& word : content_words(words, counts, tagger)) {
+    const double score = static_cast<double>(frequencies[word.position]) * counts.idf(word.written);
+    // A word that stands twice in the title would show its own answer.
+    if (score <= best_score || in_title[lower_case(word.written)] > 1) continue;
+    best_score = score;
+    best = std::move(word);
+  }
+  return best;
+}
+
+/// Words to draw distractors from, grouped by part of speech and capitals.
+class WordPool {
+ public:
+  void add(const ContentWord& word, std::size_t article) {
+    Group& group = groups_[kind_of(word)];
+    const auto [source, is_new] = group.only_source.try_emplace(word.usual, article);
+    if (is_new) group.words.push_back(word.usual);
+    if (source->second != article) source->second = several;
+  }
+
+  /// Fills `options` towards `count` with words like `answer` from other articles than `article`.
+  /// `taken` holds, in small letters, the words that must not be drawn, and grows with `options`.
+  void draw(const ContentWord& answer, std::size_t article, RandomKey key, std::size_t count,
+            std::unordered_set<std::string>& taken, std::vector<std::string>& options) const {
+    const auto found = groups_.find(kind_of(answer));
+    if (found == groups_.end()) return;
+    const Group& group = found->second;
+    // A Fisher-Yates shuffle that stores only the places it has changed, so a draw costs no pass over the
+    // group.
+    std::unordered_map<std::size_t, std::size_t> moved;
+    const auto at = [&](std::size_t place) -> std::size_t& {
+      return moved.try_emplace(place, place).first->second;
+    };
+    for (std::size_t left = group.words.size(); left > 0 && options.size() < count; --left) {
+      std::swap(at(key[left].bits % left), at(left - 1));
+      std::string word = group.words[at(left - 1)];
+      if (group.only_source.at(word) == article) continue;
+      if (answer.written != answer.usual) {
+        word = with_capitals(word, capitals_of(answer.written) == Capitals::all ? word.size() : 1);
+      }
+      if (taken.insert(lower_case(word)).second) options.push_back(std::move(word));
+    }
+  }
+
+ private:
+  using Kind = std::pair<PartOfSpeech, Capitals>;
+  static constexpr std::size_t several = SIZE_MAX;
+
+  struct Group {
+    std::vector<std::string> words;
+    std::unordered_map<std::string, std::size_t> only_source;
+  };
+
+  static Kind kind_of(const ContentWord& word) { return {word.tag, capitals_of(word.usual)}; }
+
+  std::map<Kind, Group> groups_;
+};
+
+/// For when the answers are too few, as in a small collection. Its size is bounded, and so is its cost.
+inline WordPool reserve_pool(std::span<const Article> articles, const WordCounts& counts,
+                             const Tagger& tagger) {
+  constexpr std::size_t most_articles = 100;
+  constexpr std::size_t most_words = 500;
+  WordPool pool;
+  for (std::size_t i = 0; i < std::min(articles.size(), most_articles); ++i) {
+    for (const std::string_view text : {std::string_view(articles[i].title), articles[i].text.view()}) {
+      for (const ContentWord& word : content_words(split_words(text, most_words), counts, tagger))
+        pool.add(word, i);
+    }
+  }
+  return pool;
+}
+
+}  // namespace augmenting
+
+/// At most one question for each article, in their order. The seed decides only distractors and labels.
+inline Augmented augment(std::span<const Article> articles, const Tagger& tagger = {},
+                         const AugmentOptions& options = {}) {
+  using namespace augmenting;
+  require(options.options >= 2, "a question needs at least 2 options, not ", options.options);
+  WordCounts counts;
+  std::vector<std::vector<std::size_t>> frequencies;
+  for (const Article& article : articles) {
+    frequencies.push_back(
+        detail::reading_at("article " + article.id, [&] { return counts.add(article.title, article.text); }));
+    if (options.on_progress) options.on_progress({"counting words", frequencies.size(), articles.size()});
+  }
+
+  // Distractors are other articles' answers, so that a word's rarity does not mark it as the right one.
+  std::vector<std::optional<ContentWord>> answers;
+  WordPool answer_pool;
+  for (std::size_t i = 0; i < articles.size(); ++i) {
+    answers.push_back(best_word(articles[i].title, frequencies[i], counts, tagger));
+    if (answers[i]) answer_pool.add(*answers[i], i);
+  }
+  const WordPool reserve = reserve_pool(articles, counts, tagger);
+
+  Augmented result;
+  for (std::size_t i = 0; i < articles.size(); ++i) {
+    if (!answers[i]) {
+      ++result.without_answer;
+      continue;
+    }
+    const ContentWord& answer = *answers[i];
+    const RandomKey key = RandomKey{options.seed}[i];
+    std::unordered_set<std::string> taken;
+    for (const std::string_view word : split_words(articles[i].title)) taken.insert(lower_case(word));
+    std::vector<std::string> words{std::string(answer.written)};
+    answer_pool.draw(answer, i, key[0], options.options, taken, words);
+    reserve.draw(answer, i, key[1], options.options, taken, words);
+    if (words.size() < options.options) {
+      ++result.without_distractors;
+      continue;
+    }
+    ClozeExample example{articles[i].id, articles[i].title, articles[i].text};
+    const auto offset = static_cast<std::size_t>(answer.written.data() - articles[i].title.data());
+    example.question.replace(offset, answer.written.size(), placeholder);
+    for (const std::size_t from : permutation(words.size(), key[2])) {
+      if (from == 0) example.label = example.options.size();
+      example.options.push_back(std::move(words[from]));
+    }
+    result.examples.push_back(std::move(example));
+  }
+  return result;
+}
+
+}  // namespace legere
+#endif  // LEGERE_AUGMENT_AUGMENT_HPP
+
+// ==== legere/data/dialogue.hpp
+#ifndef LEGERE_DATA_DIALOGUE_HPP
+#define LEGERE_DATA_DIALOGUE_HPP
+// A dialogue as the question that the encoder reads (Bachina et al. 2021, section 2.2): its turns newest
+// first, each as "role: utterance", cut to 100 words as in the DialDoc shared task. So the oldest turns go
+// first.
+
+#include <algorithm>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace legere {
+
+struct QuestionText {
+  std::string text{};
+  bool cut = false;
+};
+
+/// `turns` come oldest first.
+inline QuestionText dialogue_as_question(std::span<const Turn> turns) {
+  constexpr std::size_t most_words = 100;
+  std::vector<std::string> words;
+  for (auto turn = turns.rbegin(); turn != turns.rend() && words.size() <= most_words; ++turn) {
+    detail::append_words(words, turn->role + ": " + turn->utterance, most_words + 1);
+  }
+  QuestionText question{.cut = words.size() > most_words};
+  if (question.cut) words.pop_back();
+  for (const std::string& word : words) question.text.append(question.text.empty() ? "" : " ").append(word);
+  return question;
+}
+
+inline QuestionText question_of(const SpanExample& example) {
+  if (example.dialogue.empty()) return {example.question};
+  if (example.question.empty()) return dialogue_as_question(example.dialogue);
+  std::vector<Turn> turns = example.dialogue;
+  turns.push_back({"user", example.question});
+  return dialogue_as_question(turns);
+}
+
+namespace detail {
+
+/// Beside a question, a field of the same name may hold anything else, and is then ignored as other fields
+/// are.
+inline bool is_dialogue(const Json& value) {
+  return value.is_array() && std::ranges::all_of(value, [](const Json& turn) {
+           return turn.is_object() && turn.contains("role");
+         });
+}
+
+inline std::vector<Turn> read_dialogue(const Json& turns) {
+  std::vector<Turn> dialogue;
+  for (const Json& turn : turns)
+    dialogue.push_back({text_field(turn, {"role"}), text_field(turn, {"utterance", "content"})});
+  return dialogue;
+}
+
+}  // namespace detail
+}  // namespace legere
+#endif  // LEGERE_DATA_DIALOGUE_HPP
+
+// ==== legere/data/labels.hpp
+#ifndef LEGERE_DATA_LABELS_HPP
+#define LEGERE_DATA_LABELS_HPP
+// Checking a gold answer against its passage, so that training never learns from a shifted offset.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace legere {
+
+/// What an annotation tool counts. The last two are code points, counted before the line ends were converted.
+enum class OffsetUnit : std::uint8_t { code_points, utf16, bytes, crlf_as_one, newline_as_two };
+inline constexpr std::array offset_unit_names{"code-points", "utf-16", "bytes", "crlf-as-one",
+                                              "newline-as-two"};
+
+namespace detail {
+
+/// Unlike string_view::find, memmem takes linear time on repetitive text.
+inline std::size_t find_answer(std::string_view text, std::string_view answer, std::size_t from = 0) {
+  const void* found = memmem(text.data() + from, text.size() - from, answer.data(), answer.size());
+  if (found == nullptr) return std::string_view::npos;
+  return static_cast<std::size_t>(static_cast<const char*>(found) - text.data());
+}
+
+inline bool stands_at(std::string_view text, std::size_t byte, std::string_view answer) {
+  return byte <= text.size() && text.substr(byte).starts_with(answer);
+}
+
+/// npos if the offset is past the end, or inside a character.
+inline std::size_t byte_at(std::string_view text, std::size_t offset, OffsetUnit unit) {
+  return byte_after(text, offset, [&](std::size_t at) {
+    if (unit == OffsetUnit::bytes) return 1U;
+    if (unit == OffsetUnit::utf16 && static_cast<unsigned char>(text[at]) >= 0xF0) return 2U;
+    if (unit == OffsetUnit::crlf_as_one && stands_at(text, at, "\r\n")) return 0U;
+    if (unit == OffsetUnit::newline_as_two && text[at] == '\n') return 2U;
+    return starts_code_point(text[at]) ? 1U : 0U;
+  });
+}
+
+/// An answer without a start fits in any unit.
+inline bool fits(std::string_view text, const GoldAnswer& answer, OffsetUnit unit = OffsetUnit::code_points) {
+  return !answer.start || stands_at(text, byte_at(text, *answer.start, unit), answer.text);
+}
+
+template <class Fits>
+std::optional<OffsetUnit> first_unit(const Fits& fits_in) {
+  for (std::size_t unit = 0; unit < offset_unit_names.size(); ++unit) {
+    if (fits_in(static_cast<OffsetUnit>(unit))) return static_cast<OffsetUnit>(unit);
+  }
+  return std::nullopt;
+}
+
+inline std::string explain_offset(std::string_view text, const GoldAnswer& answer) {
+  constexpr std::array counted{"code points", "UTF-16 units, not code points", "bytes, not code points",
+                               "each CRLF as one character", "each line break as a CRLF"};
+  if (const auto unit = first_unit([&](OffsetUnit tried) { return fits(text, answer, tried); }))
+    return concat("the offset seems to count ", counted[static_cast<std::size_t>(*unit)]);
+  const std::size_t first = find_answer(text, answer.text);
+  if (first == std::string_view::npos) return "the answer is not in the passage";
+  return concat("the answer first occurs at ", count_code_points(text.substr(0, first)));
+}
+
+inline void require_fit(std::string_view text, const GoldAnswer& answer) {
+  if (fits(text, answer)) return;
+  std::string found = "the end of the passage";
+  if (const std::size_t begin = byte_after_code_points(text, *answer.start); begin < text.size()) {
+    const std::string_view rest = text.substr(begin);
+    found = in_quotes(rest.substr(0, byte_after_code_points(rest, count_code_points(answer.text))));
+  }
+  fail("expected ", in_quotes(answer.text), " at ", *answer.start, " but found ", found, "; ",
+       explain_offset(text, answer));
+}
+
+/// Of a text that is not empty.
+inline std::optional<std::size_t> only_occurrence(std::string_view text, std::string_view answer) {
+  const std::size_t first = find_answer(text, answer);
+  if (first == std::string_view::npos || find_answer(text, answer, first + 1) != std::string_view::npos)
+    return {};
+  return first;
+}
+
+/// Moves each start to the byte that `place(passage, answer)` gives, if any. Returns how many changed.
+template <class Place>
+std::size_t move_starts(std::span<SpanExample> examples, const Place& place) {
+  std::size_t moved = 0;
+  for (SpanExample& example : examples) {
+    if (!example.answers) continue;
+    for (GoldAnswer& answer : *example.answers) {
+      const std::size_t byte = answer.start ? place(example.context.view(), answer) : std::string_view::npos;
+      if (byte == std::string_view::npos) continue;
+      const std::size_t start = count_code_points(example.context.substr(0, byte));
+      moved += std::exchange(answer.start, start) != start ? 1 : 0;
+    }
+  }
+  return moved;
+}
+
+}  // namespace detail
+
+/// The bytes of the passage that the first gold answer covers. Without a start it must occur exactly once,
+/// and every answer that has one must stand there. Throws otherwise, and if there is no answer.
+inline TextRange locate_answer(const SpanExample& example) {
+  if (!example.answers || example.answers->empty())
+    fail("example ", detail::in_quotes(example.id), " has no answer");
+  return detail::naming_example(example.id, [&]() -> TextRange {
+    const std::string_view text = example.context;
+    const auto& [answer, start] = example.answers->front();
+    require(!trim(answer).empty(),
+            "the answer is blank; an unanswerable question has an empty list of answers");
+    for (const GoldAnswer& each : *example.answers) detail::require_fit(text, each);
+    const auto begin =
+        start ? detail::byte_after_code_points(text, *start) : detail::only_occurrence(text, answer);
+    if (begin) return {*begin, *begin + answer.size()};
+    fail(detail::in_quotes(answer), detail::find_answer(text, answer) == std::string_view::npos
+                                        ? " is not in the passage"
+                                        : " is in the passage more than once; give its answer_start");
+  });
+}
+
+/// The first unit in which every start fits its answer.
+inline std::optional<OffsetUnit> fitting_offset_unit(std::span<const SpanExample> examples) {
+  return detail::first_unit([&](OffsetUnit unit) {
+    return std::ranges::all_of(examples, [&](const SpanExample& example) {
+      return !example.answers || std::ranges::all_of(*example.answers, [&](const GoldAnswer& answer) {
+        return detail::fits(example.context, answer, unit);
+      });
+    });
+  });
+}
+
+/// Turns starts that count in `unit` into code points.
+inline void convert_offsets(std::span<SpanExample> examples, OffsetUnit unit) {
+  if (unit == OffsetUnit::code_points) return;
+  detail::move_starts(examples, [&](std::string_view text, const GoldAnswer& answer) {
+    return detail::byte_at(text, *answer.start, unit);
+  });
+}
+
+/// Moves each start that does not fit to its answer, if that occurs exactly once. Returns how many it moved.
+inline std::size_t repair_offsets(std::span<SpanExample> examples) {
+  return detail::move_starts(examples, [](std::string_view text, const GoldAnswer& answer) {
+    if (answer.text.empty() || detail::fits(text, answer)) return std::string_view::npos;
+    return detail::only_occurrence(text, answer.text).value_or(std::string_view::npos);
+  });
+}
+
+}  // namespace legere
+#endif  // LEGERE_DATA_LABELS_HPP
+
+// ==== legere/data/audit.hpp
+#ifndef LEGERE_DATA_AUDIT_HPP
+#define LEGERE_DATA_AUDIT_HPP
+// What is wrong with a data set, or leaks from it into another, as far as that shows without a model.
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+namespace legere {
+
+struct Audit {
+  std::size_t passages = 0;  ///< Distinct ones.
+  std::size_t unlabelled = 0;
+  std::size_t unanswerable = 0;
+  std::vector<std::string> faults{};         ///< A message for each example that training would refuse.
+  std::optional<OffsetUnit> fitting_unit{};  ///< If some offsets do not fit, a unit in which all would.
+  std::vector<std::string> repeated_ids{};
+  std::vector<std::string> equal_options{};  ///< The ids of questions that list an option twice.
+};
+
+/// The ids of a dev set's examples that a training set gives away.
+struct Leaks {
+  std::vector<std::string> shared_passages{};
+  std::vector<std::string> shared_questions{};
+  std::vector<std::string> shared_examples{};  ///< The same question on the same passage.
+};
+
+namespace detail {
+
+inline void audit_one(const ClozeExample& example, Audit& audit) {
+  audit.unlabelled += example.label ? 0 : 1;
+  if (std::unordered_set<std::string_view>(example.options.begin(), example.options.end()).size() <
+      example.options.size())
+    audit.equal_options.push_back(example.id);
+  naming_example(example.id, [&] {
+    find_blank(example.question);
+    require(
+        std::ranges::none_of(example.options, [](const std::string& option) { return trim(option).empty(); }),
+        "an option is blank");
+  });
+}
+
+inline void audit_one(const SpanExample& example, Audit& audit) {
+  if (!example.answers) {
+    ++audit.unlabelled;
+  } else if (example.answers->empty()) {
+    ++audit.unanswerable;
+  } else {
+    locate_answer(example);
+  }
+}
+
+inline std::string question_text(const ClozeExample& example) { return std::string(trim(example.question)); }
+inline std::string question_text(const SpanExample& example) {
+  return std::string(trim(question_of(example).text));
+}
+
+}  // namespace detail
+
+template <class Example>
+Audit audit(const std::vector<Example>& examples) {
+  Audit found;
+  std::unordered_set<std::string_view> passages;
+  std::unordered_map<std::string_view, int> uses_of_id;
+  for (const Example& example : examples) {
+    passages.insert(example.context);
+    if (++uses_of_id[example.id] == 2) found.repeated_ids.push_back(example.id);
+    try {
+      detail::audit_one(example, found);
+    } catch (const Error& error) {
+      found.faults.emplace_back(error.what());
+    }
+  }
+  found.passages = passages.size();
+  if constexpr (std::is_same_v<Example, SpanExample>) {
+    if (const auto unit = fitting_offset_unit(examples); unit != OffsetUnit::code_points)
+      found.fitting_unit = unit;
+  }
+  return found;
+}
+
+/// Texts are compared without the white space at their ends.
+template <class Example>
+Leaks find_leaks(const std::vector<Example>& train, const std::vector<Example>& dev) {
+  std::unordered_map<std::string_view, std::unordered_set<std::string>> questions_on;
+  std::unordered_set<std::string> questions;
+  for (const Example& example : train)
+    questions_on[trim(example.context)].insert(*questions.insert(detail::question_text(example)).first);
+  Leaks leaks;
+  for (const Example& example : dev) {
+    const std::string question = detail::question_text(example);
+    if (questions.contains(question)) leaks.shared_questions.push_back(example.id);
+    const auto passage = questions_on.find(trim(example.context));
+    if (passage == questions_on.end()) continue;
+    leaks.shared_passages.push_back(example.id);
+    if (passage->second.contains(question)) leaks.shared_examples.push_back(example.id);
+  }
+  return leaks;
+}
+
+}  // namespace legere
+#endif  // LEGERE_DATA_AUDIT_HPP
 
 // ==== legere/data/answer_words.hpp
 #ifndef LEGERE_DATA_ANSWER_WORDS_HPP
@@ -3694,10 +5809,21 @@ struct Interval {
   double high = 0;
 };
 
+/// One metric under its name. Of a task's measures, the last is the one that models are chosen by.
+struct Measure {
+  std::string name{};
+  double value = 0;
+  Interval interval{};
+  std::vector<double> each{};
+};
+
 struct ClozeMetrics {
   std::size_t count = 0;
   double accuracy = 0;
   Interval accuracy_interval{};
+  std::vector<double> accuracy_each{};  ///< For each example, from 0 to 1.
+
+  std::vector<Measure> measures() const { return {{"accuracy", accuracy, accuracy_interval, accuracy_each}}; }
 };
 
 struct SpanMetrics {
@@ -3706,7 +5832,13 @@ struct SpanMetrics {
   double f1 = 0;
   Interval exact_interval{};
   Interval f1_interval{};
-  std::size_t unanswerable = 0;  ///< Examples whose label is "no answer".
+  std::size_t unanswerable = 0;      ///< Examples whose label is "no answer".
+  std::vector<double> exact_each{};  ///< For each example, from 0 to 1.
+  std::vector<double> f1_each{};
+
+  std::vector<Measure> measures() const {
+    return {{"exact", exact, exact_interval, exact_each}, {"f1", f1, f1_interval, f1_each}};
+  }
 };
 
 namespace detail {
@@ -3769,8 +5901,14 @@ inline SpanMetrics score_answers(std::span<const SpanExample> examples, std::spa
     }
     if (!has_gold && predicted.empty()) exact[i] = f1[i] = 1;
   }
-  return {examples.size(),         mean_percent(exact),  mean_percent(f1),
-          interval_percent(exact), interval_percent(f1), count_unanswerable(examples)};
+  return {examples.size(),
+          mean_percent(exact),
+          mean_percent(f1),
+          interval_percent(exact),
+          interval_percent(f1),
+          count_unanswerable(examples),
+          exact,
+          f1};
 }
 
 }  // namespace detail
@@ -3796,7 +5934,7 @@ inline ClozeMetrics score(std::span<const ClozeExample> examples, std::span<cons
     }
     right[i] = examples[i].label == choices[i] ? 1 : 0;
   }
-  return {examples.size(), detail::mean_percent(right), detail::interval_percent(right)};
+  return {examples.size(), detail::mean_percent(right), detail::interval_percent(right), right};
 }
 
 /// `answers[i]` answers `examples[i]`; "" is no answer. The rules are those of SQuAD 2.0 if any example is
@@ -3810,296 +5948,84 @@ inline SpanMetrics score(std::span<const SpanExample> examples, std::span<const 
 }  // namespace legere
 #endif  // LEGERE_DATA_METRICS_HPP
 
-// ==== legere/data/text_file.hpp
-#ifndef LEGERE_DATA_TEXT_FILE_HPP
-#define LEGERE_DATA_TEXT_FILE_HPP
-// Reading a UTF-8 file, gzipped or not.
-
-#include <unistd.h>
-#include <zlib.h>
-
-#include <algorithm>
-#include <cstddef>
-#include <filesystem>
-#include <memory>
-#include <string>
-#include <string_view>
-
-namespace legere {
-namespace detail {
-
-inline constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-
-/// What messages call `file`.
-inline std::string input_name(const std::filesystem::path& file) {
-  return file == "-" ? "standard input" : file.string();
-}
-
-inline std::string read_unzipped(const std::filesystem::path& file, std::size_t limit) {
-  const std::string name = input_name(file);
-  const std::unique_ptr<gzFile_s, int (*)(gzFile)> stream(
-      file == "-" ? gzdopen(dup(STDIN_FILENO), "rb") : gzopen(file.c_str(), "rb"), gzclose);
-  if (!stream) fail_with_errno(name, "cannot open");
-  std::string bytes;
-  std::string block(std::size_t{1} << 18, '\0');
-  for (int size = 1; size > 0;) {
-    size = gzread(stream.get(), block.data(), static_cast<unsigned>(block.size()));
-    int status = Z_OK;
-    gzerror(stream.get(), &status);  // Only this tells of a cut stream, and the next read may clear it.
-    if (status == Z_ERRNO) fail_with_errno(name, "cannot read");
-    require(status == Z_OK && size >= 0, name, ": the gzip data is damaged or cut short");
-    bytes.append(block, 0, static_cast<std::size_t>(size));
-    require(bytes.size() <= limit, name, ": larger than the limit of ", limit >> 20, " MiB");
-  }
-  return bytes;
-}
-
-}  // namespace detail
-
-/// The text of `file` ("-" is standard input) without a byte-order mark. Line ends stay as they are.
-/// Refuses bytes that are not UTF-8, and more than `limit` of them once unzipped.
-inline std::string read_text(const std::filesystem::path& file, std::size_t limit = std::size_t{1} << 31) {
-  std::string text = detail::read_unzipped(file, limit);
-  if (text.starts_with(detail::byte_order_mark)) text.erase(0, detail::byte_order_mark.size());
-  std::size_t at = 0;
-  try {
-    while (at < text.size()) at += code_point_at(text, at).size;
-  } catch (const Error&) {
-    const auto line = 1 + std::ranges::count(std::string_view(text).substr(0, at), '\n');
-    fail(detail::input_name(file), ":", line, ": the text is not UTF-8; save the file as UTF-8");
-  }
-  return text;
-}
-
-}  // namespace legere
-#endif  // LEGERE_DATA_TEXT_FILE_HPP
-
-// ==== legere/data/records.hpp
-#ifndef LEGERE_DATA_RECORDS_HPP
-#define LEGERE_DATA_RECORDS_HPP
-// Cutting a JSON or JSON-lines text into records that know their line, and reading their fields.
-//
-// Only brackets and quotes are followed here; the JSON library parses each piece. Cutting first keeps the
-// file's order and any repeated keys, which a parsed object loses, and holds one record's tree at a time.
+// ==== legere/data/comparison.hpp
+#ifndef LEGERE_DATA_COMPARISON_HPP
+#define LEGERE_DATA_COMPARISON_HPP
+// Whether one system really beats another on the same questions, or the difference is noise.
 
 #include <algorithm>
 #include <cmath>
-#include <cstddef>
-#include <functional>
-#include <initializer_list>
+#include <numeric>
 #include <optional>
-#include <string>
-#include <string_view>
+#include <span>
+#include <vector>
 
-namespace legere::detail {
+namespace legere {
 
-/// A piece of a file's text.
-class JsonSlice {
- public:
-  using Visit = std::function<void(const JsonSlice&)>;
-  static constexpr std::size_t max_depth = 64;
-
-  JsonSlice(std::string_view file, std::string_view text, std::size_t line = 1)
-      : file_(file), text_(text), line_(line) {}
-
-  std::string where() const { return std::string(file_) + ":" + std::to_string(line_); }
-
-  Json parse() const {
-    try {
-      return Json::parse(text_);
-    } catch (const Json::parse_error& error) {
-      // "[kind] parse error at line 1, column 9: cause", whose position counts from this slice.
-      std::string_view cause = error.what();
-      cause = cause.substr(cause.find(": ") + 2);
-      cause = cause.substr(0, cause.find("; last read"));
-      std::size_t at = std::min(error.byte - 1, text_.size());
-      while (at > 0 && at < text_.size() && !starts_code_point(text_[at])) --at;
-      const std::size_t line = line_ + count_lines(text_.substr(0, at));
-      fail(file_, ":", line, ": not JSON",
-           at < text_.size() ? " at '" + abridged(text_.substr(at), 20) + "'" : "", ": ", cause,
-           line == line_ ? "" : concat(" (in the value that starts on line ", line_, ")"));
-    } catch (const Json::out_of_range&) {
-      fail(where(), ": a number is too large");
+/// The two-sided p of a paired randomisation test: if the systems were alike, each question's difference
+/// could as well have the other sign. On scores of 0 and 1 it estimates McNemar's exact test. Its error is
+/// below 0.004.
+inline double paired_test(std::span<const double> one, std::span<const double> other) {
+  require(one.size() == other.size(), "cannot pair ", one.size(), " scores with ", other.size());
+  std::vector<double> differences;
+  for (std::size_t i = 0; i < one.size(); ++i) {
+    if (one[i] != other[i]) differences.push_back(one[i] - other[i]);
+  }
+  const double observed = std::abs(std::accumulate(differences.begin(), differences.end(), 0.0));
+  constexpr int rounds = 20'000;
+  int as_large = 1;  // The observed signs are one of the possible ones.
+  for (int round = 1; round < rounds; ++round) {
+    double sum = 0;
+    std::uint64_t signs = 0;
+    for (std::size_t i = 0; i < differences.size(); ++i, signs >>= 1U) {
+      if (i % 64 == 0) signs = RandomKey{}[round][i].bits;
+      sum += differences[i] * (static_cast<double>(signs & 1U) * 2 - 1);
     }
+    as_large += std::abs(sum) >= observed - 1e-9 ? 1 : 0;
   }
+  return static_cast<double>(as_large) / rounds;
+}
 
-  /// Visits the objects of a text of JSON lines, JSON arrays or JSON documents.
-  void each_record(const std::function<void(const JsonSlice&, const Json&)>& visit) const {
-    const Visit record = [&](const JsonSlice& slice) {
-      const Json value = slice.parse();
-      if (!value.is_object())
-        fail(slice.where(), ": expected a JSON object but found ", abridged(slice.text_));
-      visit(slice, value);
-    };
-    each_value([&](const JsonSlice& slice) {
-      if (slice.text_.starts_with('[')) {
-        slice.each_element(record);
-      } else {
-        record(slice);
-      }
-    });
-  }
+/// One measure over runs that differ only in their seed.
+struct SeedAverage {
+  Measure mean{};  ///< Of each question's mean score.
+  std::size_t seeds = 0;
+  double deviation = 0;  ///< The standard deviation of the runs' values; 0 for one run.
 
-  void each_element(const Visit& visit) const { inside('[', ']').each_value(visit); }
-
-  void each_member(const std::function<void(const std::string&, const JsonSlice&)>& visit) const {
-    std::optional<std::string> key;
-    inside('{', '}').each_value([&](const JsonSlice& slice) {
-      if (key) {
-        visit(*key, slice);
-        key.reset();
-      } else {
-        key = slice.parse().get<std::string>();
-      }
-    });
-  }
-
- private:
-  static constexpr std::string_view separators = " \t\r\n,:";
-
-  static std::size_t count_lines(std::string_view text) {
-    return static_cast<std::size_t>(std::ranges::count(text, '\n'));
-  }
-
-  JsonSlice inside(char open, char close) const {
-    require(text_.starts_with(open) && text_.ends_with(close), where(), ": expected ", open, "...", close,
-            " but found ", abridged(text_));
-    return {file_, text_.substr(1, text_.size() - 2), line_};
-  }
-
-  /// The length of the value that opens this slice.
-  std::size_t value_size() const {
-    std::size_t depth = 0;
-    bool in_string = false;
-    for (std::size_t at = 0; at < text_.size(); ++at) {
-      const char c = text_[at];
-      if (in_string) {
-        if (c == '\\') ++at;
-        in_string = c != '"';
-      } else if (c == '"') {
-        in_string = true;
-      } else if (c == '{' || c == '[') {
-        if (++depth > max_depth) refuse_nesting(at);
-      } else if (depth == 0) {
-        if (separators.find(c) != std::string_view::npos) return at;
-      } else if ((c == '}' || c == ']') && --depth == 0) {
-        return at + 1;
-      }
+  static SeedAverage of(std::span<const Measure> runs) {
+    require(!runs.empty(), "there are no runs to average");
+    std::vector<double> each(runs.front().each.size());
+    for (const Measure& run : runs) {
+      require(run.each.size() == each.size(), "the runs were scored on different questions");
+      for (std::size_t i = 0; i < each.size(); ++i) each[i] += run.each[i] / runs.size();
     }
-    if (depth > 0) parse();  // Something is left open, and the parser can say what.
-    return text_.size();
+    SeedAverage average{{runs.front().name, detail::mean_percent(each), detail::interval_percent(each), each},
+                        runs.size()};
+    for (const Measure& run : runs) average.deviation += std::pow(run.value - average.mean.value, 2);
+    average.deviation = runs.size() > 1 ? std::sqrt(average.deviation / (runs.size() - 1)) : 0;
+    return average;
   }
-
-  /// A stray quote or bracket also makes the depth run away, and is the likelier cause.
-  [[noreturn]] void refuse_nesting(std::size_t at) const {
-    const std::string_view head = text_.substr(0, at);
-    try {
-      [[maybe_unused]] const Json unfinished = Json::parse(head);
-    } catch (const Json::parse_error& error) {
-      if (error.byte <= head.size()) JsonSlice(file_, head, line_).parse();
-    } catch (const Json::out_of_range&) {
-      JsonSlice(file_, head, line_).parse();
-    }
-    fail(where(), ": nested more than ", max_depth, " levels deep");
-  }
-
-  void each_value(const Visit& visit) const {
-    JsonSlice rest = *this;
-    const auto skip = [&](std::size_t size) {
-      rest.line_ += count_lines(rest.text_.substr(0, size));
-      rest.text_.remove_prefix(size);
-    };
-    while (!rest.text_.empty()) {
-      if (separators.find(rest.text_.front()) != std::string_view::npos) {
-        skip(1);
-      } else if (rest.text_.starts_with(byte_order_mark)) {  // Left where files were joined.
-        skip(byte_order_mark.size());
-      } else {
-        const std::size_t size = rest.value_size();
-        visit({file_, rest.text_.substr(0, size), rest.line_});
-        skip(size);
-      }
-    }
-  }
-
-  std::string_view file_;
-  std::string_view text_;
-  std::size_t line_;
 };
 
-/// Runs `read`, putting `place` before the message of an Error that it throws.
-template <class Read>
-auto reading_at(std::string_view place, const Read& read) {
-  try {
-    return read();
-  } catch (const Error& error) {
-    fail(place, ": ", error.what());
-  }
+struct Difference {
+  double points = 0;
+  double p = 1;
+  /// Other questions could undo it (p is 0.05 or more), or other seeds could (it is within two standard
+  /// errors).
+  bool is_noise = true;
+};
+
+inline Difference compare(const SeedAverage& system, const SeedAverage& baseline) {
+  const double points = system.mean.value - baseline.mean.value;
+  const double p = paired_test(system.mean.each, baseline.mean.each);
+  const auto variance = [](const SeedAverage& average) {
+    return average.deviation * average.deviation / average.seeds;
+  };
+  return {points, p, p >= 0.05 || std::abs(points) <= 2 * std::sqrt(variance(system) + variance(baseline))};
 }
 
-/// The first of `keys` that `record` has and that is not null.
-inline const Json* find_field(const Json& record, std::initializer_list<const char*> keys) {
-  for (const char* key : keys) {
-    const auto found = record.find(key);
-    if (found != record.end() && !found->is_null()) return &*found;
-  }
-  return nullptr;
-}
-
-inline const Json& required_field(const Json& record, std::initializer_list<const char*> keys) {
-  const Json* value = find_field(record, keys);
-  if (value == nullptr) fail("no \"", *keys.begin(), "\" field");
-  return *value;
-}
-
-inline const Json& list_field(const Json& record, const char* key) {
-  const Json& value = required_field(record, {key});
-  require(value.is_array(), "\"", key, "\" should be a list, not ", value.type_name());
-  return value;
-}
-
-/// A string, or a number or truth value as JSON writes it: exporters turn "16" and "true" into those.
-inline std::string as_text(const Json& value, std::string_view what) {
-  if (value.is_string()) return value.get<std::string>();
-  require(value.is_number() || value.is_boolean(), "\"", what, "\" should be text, not ", value.type_name());
-  return value.dump();
-}
-
-inline std::string text_field(const Json& record, std::initializer_list<const char*> keys) {
-  return as_text(required_field(record, keys), *keys.begin());
-}
-
-/// A whole number from 0, written as 2, 2.0 or "2".
-inline std::optional<std::size_t> to_index(const Json& value) {
-  const Json number = value.is_string() ? Json::parse(value.get<std::string>(), nullptr, false) : Json();
-  const Json& parsed = value.is_string() ? number : value;
-  if (parsed.is_number_unsigned()) return parsed.get<std::size_t>();
-  if (!parsed.is_number_float()) return std::nullopt;
-  const auto real = parsed.get<double>();
-  if (real < 0 || real > 0x1p53 || real != std::floor(real)) return std::nullopt;
-  return static_cast<std::size_t>(real);
-}
-
-inline std::size_t as_index(const Json& value, std::string_view what) {
-  const std::optional<std::size_t> index = to_index(value);
-  if (!index) fail("\"", what, "\" should be a whole number from 0, not ", abridged(value.dump()));
-  return *index;
-}
-
-/// 7, 7.0 and "7" are one id.
-inline std::string as_id(const Json& value) {
-  const std::optional<std::size_t> index = value.is_number() ? to_index(value) : std::nullopt;
-  return index ? std::to_string(*index) : as_text(value, "id");
-}
-
-/// The record's own id (MRQA's is "qid"), or else its position.
-inline std::string id_of(const Json& record, std::size_t position) {
-  const Json* id = find_field(record, {"qid", "id"});
-  return id != nullptr ? as_id(*id) : std::to_string(position);
-}
-
-}  // namespace legere::detail
-#endif  // LEGERE_DATA_RECORDS_HPP
+}  // namespace legere
+#endif  // LEGERE_DATA_COMPARISON_HPP
 
 // ==== legere/data/predictions.hpp
 #ifndef LEGERE_DATA_PREDICTIONS_HPP
@@ -4133,12 +6059,18 @@ namespace detail {
 template <class Value>
 using ValuesById = std::vector<std::pair<std::string, Value>>;
 
+/// The line that predict writes for an example that it could not read. It counts as no prediction.
+inline bool is_failure(const Json& line) {
+  return line.size() == 2 && line.contains("id") && line.contains("error");
+}
+
 /// Reads records with an id and one of `keys`, or objects that map ids to values.
 template <class Value>
 ValuesById<Value> read_json_predictions(const JsonSlice& file, std::initializer_list<const char*> keys,
                                         Value (*convert)(const Json&, std::string_view)) {
   ValuesById<Value> predictions;
   file.each_record([&](const JsonSlice& slice, const Json& record) {
+    if (is_failure(record)) return;
     if (record.contains("id") || find_field(record, keys) != nullptr) {
       reading_at(slice.where(), [&] {
         predictions.emplace_back(id_of(record, predictions.size()),
@@ -4187,16 +6119,22 @@ inline ValuesById<std::size_t> read_choice_table(std::string_view file, std::str
   return predictions;
 }
 
-/// Pairs predictions with examples by id and hands the pairs to `score_pairs`.
-template <class Metrics, class Example, class Value, class Score>
-ScoredFile<Metrics> score_by_id(std::span<const Example> examples, const ValuesById<Value>& predictions,
-                                const Score& score_pairs) {
+template <class Example, class Value>
+struct Paired {
+  std::vector<Example> examples{};  ///< Those that have a prediction, in their order.
+  std::vector<Value> values{};
+  std::size_t unknown = 0;  ///< Predictions without an example.
+};
+
+template <class Example, class Value>
+Paired<Example, Value> pair_by_id(std::span<const Example> examples, const ValuesById<Value>& predictions) {
   require(!predictions.empty(), "holds no predictions");
-  std::vector<Value> values;
+  Paired<Example, Value> paired;
   // Ids in the examples' own order are clear even if they repeat.
   if (std::ranges::equal(examples, predictions, {}, &Example::id, &std::pair<std::string, Value>::first)) {
-    for (const auto& prediction : predictions) values.push_back(prediction.second);
-    return {.metrics = score_pairs(examples, values)};
+    paired.examples.assign(examples.begin(), examples.end());
+    for (const auto& prediction : predictions) paired.values.push_back(prediction.second);
+    return paired;
   }
 
   std::unordered_map<std::string_view, const Value*> by_id;
@@ -4205,54 +6143,85 @@ ScoredFile<Metrics> score_by_id(std::span<const Example> examples, const ValuesB
       fail("the id ", in_quotes(id), " has two different predictions");
     }
   }
-  std::vector<Example> matched;
   std::unordered_set<std::string_view> seen;
   for (const Example& example : examples) {
     const auto found = by_id.find(example.id);
     if (found == by_id.end()) continue;
     if (!seen.insert(example.id).second)
       fail("the id ", in_quotes(example.id), " fits more than one example");
-    matched.push_back(example);
-    values.push_back(*found->second);
+    paired.examples.push_back(example);
+    paired.values.push_back(*found->second);
   }
-  require(!matched.empty(), "no id is in the data: the predictions start with ",
+  require(!paired.values.empty(), "no id is in the data: the predictions start with ",
           in_quotes(predictions.front().first), ", the examples with ", in_quotes(examples.front().id));
-  return {score_pairs(matched, values), examples.size() - matched.size(), by_id.size() - matched.size()};
+  paired.unknown = by_id.size() - paired.values.size();
+  return paired;
+}
+
+template <class Example, class Value>
+std::vector<Value> one_for_each(std::span<const Example> examples, const ValuesById<Value>& predictions) {
+  Paired<Example, Value> paired = pair_by_id(examples, predictions);
+  const auto first_missing =
+      std::ranges::mismatch(examples, paired.examples, {}, &Example::id, &Example::id).in1;
+  if (first_missing == examples.end()) return std::move(paired.values);
+  fail(examples.size() - paired.values.size(), " of ", examples.size(),
+       " examples have no prediction; the first is ", in_quotes(first_missing->id));
+}
+
+/// The option chosen for each id, from a file of any format.
+inline ValuesById<std::size_t> read_by_id(std::span<const ClozeExample> /*task*/,
+                                          const std::filesystem::path& file) {
+  const std::string name = input_name(file);
+  const std::string text = read_text(file);
+  return opens_as_json(text) ? read_json_predictions({name, text}, {"choice"}, as_index)
+                             : read_choice_table(name, text);
+}
+
+/// Likewise, the answer's text.
+inline ValuesById<std::string> read_by_id(std::span<const SpanExample> /*task*/,
+                                          const std::filesystem::path& file) {
+  const std::string name = input_name(file);
+  const std::string text = read_text(file);
+  return read_json_predictions({name, text}, {"answer", "prediction_text"}, as_text);
+}
+
+template <class Metrics, class Example, class Score>
+ScoredFile<Metrics> score_by_id(std::span<const Example> examples, const std::filesystem::path& file,
+                                const Score& score_pairs) {
+  require_labels(examples);
+  const auto decisions = read_by_id(examples, file);
+  return reading_at(input_name(file), [&]() -> ScoredFile<Metrics> {
+    const auto paired = pair_by_id(examples, decisions);
+    return {score_pairs(paired.examples, paired.values), examples.size() - paired.examples.size(),
+            paired.unknown};
+  });
 }
 
 }  // namespace detail
 
 inline ScoredFile<ClozeMetrics> score_file(std::span<const ClozeExample> examples,
                                            const std::filesystem::path& predictions) {
-  require_labels(examples);
-  const std::string name = detail::input_name(predictions);
-  const std::string text = read_text(predictions);
-  const auto choices = trim(text).starts_with('{') || trim(text).starts_with('[')
-                           ? detail::read_json_predictions({name, text}, {"choice"}, detail::as_index)
-                           : detail::read_choice_table(name, text);
-  return detail::reading_at(name, [&] {
-    return detail::score_by_id<ClozeMetrics>(
-        examples, choices, [](std::span<const ClozeExample> matched, std::span<const std::size_t> values) {
-          return score(matched, values);
-        });
-  });
+  return detail::score_by_id<ClozeMetrics>(
+      examples, predictions,
+      [](const auto& matched, const auto& choices) { return score(matched, choices); });
 }
 
 inline ScoredFile<SpanMetrics> score_file(std::span<const SpanExample> examples,
                                           const std::filesystem::path& predictions) {
-  require_labels(examples);
-  const std::string name = detail::input_name(predictions);
-  const std::string text = read_text(predictions);
-  const auto answers =
-      detail::read_json_predictions({name, text}, {"answer", "prediction_text"}, detail::as_text);
   const bool version_2 =
       detail::count_unanswerable(examples) > 0;  // Of the data set, whichever part is scored.
-  return detail::reading_at(name, [&] {
-    return detail::score_by_id<SpanMetrics>(
-        examples, answers, [&](std::span<const SpanExample> matched, std::span<const std::string> values) {
-          return detail::score_answers(matched, values, version_2);
-        });
-  });
+  return detail::score_by_id<SpanMetrics>(examples, predictions,
+                                          [&](const auto& matched, const auto& answers) {
+                                            return detail::score_answers(matched, answers, version_2);
+                                          });
+}
+
+/// The option chosen, or the answer's text, for every example.
+template <class Example>
+auto read_decisions(const std::vector<Example>& examples, const std::filesystem::path& predictions) {
+  const auto decisions = detail::read_by_id(examples, predictions);
+  return detail::reading_at(detail::input_name(predictions),
+                            [&] { return detail::one_for_each(std::span(examples), decisions); });
 }
 
 }  // namespace legere
@@ -4322,7 +6291,6 @@ class Doc2Dial {
 
  private:
   using Key = std::pair<std::string, std::string>;  // Domain and document id.
-  static constexpr std::size_t history_words = 100;
 
   struct Document {
     SharedText text{};
@@ -4352,17 +6320,6 @@ class Doc2Dial {
     return document;
   }
 
-  static std::string history(std::span<const Json> turns) {
-    std::vector<std::string> words;
-    for (auto turn = turns.rbegin(); turn != turns.rend() && words.size() < history_words; ++turn) {
-      append_words(words, text_field(*turn, {"role"}) + ": " + text_field(*turn, {"utterance"}),
-                   history_words);
-    }
-    std::string question;
-    for (const std::string& word : words) question.append(question.empty() ? "" : " ").append(word);
-    return question;
-  }
-
   static std::vector<GoldAnswer> grounding(const Json& references, const Document& document) {
     if (references.empty()) return {};
     TextRange range{std::string::npos, 0};
@@ -4379,11 +6336,12 @@ class Doc2Dial {
   static void read_turns(const std::string& id, const Json& list, const Document& document,
                          std::vector<SpanExample>& examples) {
     const std::span<const Json> turns = list.get_ref<const Json::array_t&>();
-    const auto role = [&](std::size_t turn) { return text_field(turns[turn], {"role"}); };
+    const std::vector<Turn> said = read_dialogue(list);
+    const auto role = [&](std::size_t turn) { return said[turn].role; };
     const auto add = [&](std::size_t turn) -> SpanExample& {
       return examples.emplace_back(
           SpanExample{.id = id + "_" + as_id(required_field(turns[turn], {"turn_id"})),
-                      .question = history(turns.first(turn + 1)),
+                      .question = dialogue_as_question(std::span(said).first(turn + 1)).text,
                       .context = document.text});
     };
     for (std::size_t turn = 0; turn < turns.size(); ++turn) {
@@ -4410,6 +6368,192 @@ class Doc2Dial {
 
 }  // namespace legere::detail
 #endif  // LEGERE_DATA_DOC2DIAL_HPP
+
+// ==== legere/data/python_literal.hpp
+#ifndef LEGERE_DATA_PYTHON_LITERAL_HPP
+#define LEGERE_DATA_PYTHON_LITERAL_HPP
+// Lists and dicts in a table's cell. pandas and Hugging Face datasets write them as Python prints them:
+//
+//     {'text': array(["Zoë's", 'Ann'], dtype=object), 'answer_start': array([0, 9], dtype=int32)}
+//     ['storm' 'strike']
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <string>
+#include <string_view>
+
+namespace legere::detail {
+
+/// Respells such a literal as JSON, and leaves it to the JSON parser to refuse what is none.
+class PythonLiteral {
+ public:
+  static std::string as_json(std::string_view literal) {
+    PythonLiteral reader(literal);
+    while (!reader.rest_.empty()) reader.step();
+    return reader.json_;
+  }
+
+ private:
+  explicit PythonLiteral(std::string_view literal) : rest_(literal) {}
+
+  std::string_view take(std::size_t count) {
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(taken.size());
+    return taken;
+  }
+
+  /// NumPy puts no commas between values.
+  void add_value(std::string_view text) {
+    if (!json_.empty() && std::string_view("[{,:").find(json_.back()) == std::string_view::npos) json_ += ',';
+    json_ += text;
+  }
+
+  void step() {
+    const std::size_t word_size = rest_.find_first_of("[]{}(),:'\" \t\r\n");
+    if (word_size > 0) return add_word(take(word_size));
+    const std::string_view mark = take(1);
+    if (mark == "'" || mark == "\"") return add_string(mark.front());
+    if (mark == "[" || mark == "{") return add_value(mark);
+    if (mark.find_first_of("]},:") == 0) json_ += mark;
+  }
+
+  void add_word(std::string_view word) {
+    if (rest_.starts_with('(')) return;  // array(...), np.int64(...)
+    if (word.starts_with("dtype=") && json_.ends_with(',')) {
+      json_.pop_back();
+      take(rest_.find(')'));
+      return;
+    }
+    add_value(word == "None" ? "null" : word == "True" ? "true" : word == "False" ? "false" : word);
+  }
+
+  void add_string(char quote) {
+    std::string text;
+    while (!rest_.starts_with(quote)) {
+      require(!rest_.empty(), "a quotation is never closed");
+      const std::string_view next = take(1);
+      text += next == "\\" ? unescaped() : next;
+    }
+    take(1);
+    add_value(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
+  }
+
+  std::string unescaped() {
+    const std::string_view kind = take(1);
+    const std::string_view digits = take(kind == "x" ? 2 : kind == "u" ? 4 : kind == "U" ? 8 : 0);
+    if (digits.empty())
+      return std::string(kind == "n" ? "\n" : kind == "r" ? "\r" : kind == "t" ? "\t" : kind);
+    utf8proc_int32_t code = -1;
+    const char* end = std::from_chars(&digits.front(), &digits.back() + 1, code, 16).ptr;
+    require(end == &digits.back() + 1 && code >= 0 && utf8proc_codepoint_valid(code),
+            "an escape is malformed");
+    std::array<utf8proc_uint8_t, 4> bytes{};
+    return {bytes.begin(), bytes.begin() + utf8proc_encode_char(code, bytes.data())};
+  }
+
+  std::string_view rest_;
+  std::string json_;
+};
+
+/// A list or an object, written in JSON or in Python.
+inline Json parse_literal(std::string_view text, std::string_view source) {
+  if (Json::accept(text)) return parse_json(text, source);
+  return parse_json(reading_at(source, [&] { return PythonLiteral::as_json(text); }), source);
+}
+
+}  // namespace legere::detail
+#endif  // LEGERE_DATA_PYTHON_LITERAL_HPP
+
+// ==== legere/data/exports.hpp
+#ifndef LEGERE_DATA_EXPORTS_HPP
+#define LEGERE_DATA_EXPORTS_HPP
+// Records as spreadsheets and data frames export them, brought to the shape of a JSON line.
+
+#include <algorithm>
+#include <functional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace legere::detail {
+
+/// "Answer Start" is answer_start.
+inline std::string plain_name(std::string_view name) {
+  std::string plain(trim(name));
+  for (char& c : plain)
+    c = c == ' ' || c == '-' ? '_' : c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return plain;
+}
+
+inline bool names_questions(std::string_view name) {
+  const std::string plain = plain_name(name);
+  return plain == "question" || plain == "dialogue";
+}
+
+inline Json with_plain_names(const Json& record) {
+  Json plain = Json::object();
+  for (const auto& [name, value] : record.items()) {
+    require(plain.emplace(plain_name(name), value).second, "two fields are named ",
+            in_quotes(plain_name(name)));
+  }
+  return plain;
+}
+
+/// Every cell of a table is text. An empty one is a field left out, unless an empty text has a meaning.
+inline Json record_of_row(const Json& row) {
+  static const std::set<std::string_view> passages{"context", "article", "passage"};
+  static const std::set<std::string_view> answers{"answer", "answer_text", "answers", "answers.text"};
+  static const std::set<std::string_view> lists{
+      "options",          "answers", "answer_start", "answers.text", "answers.answer_start",
+      "detected_answers", "dialogue"};
+  Json record = with_plain_names(row);
+  for (const auto& [name, value] : record.items()) {
+    if (passages.contains(name)) continue;  // Offsets count its spaces.
+    const std::string cell(trim(value.get_ref<const std::string&>()));
+    if (lists.contains(name) && opens_as_json(cell)) {
+      value = parse_literal(cell, in_quotes(name));
+    } else if (cell.empty() && name != "question") {
+      value = nullptr;
+    } else if (name == "id" && cell.ends_with(".0") &&
+               cell.find_first_not_of("0123456789") == cell.size() - 2) {
+      value = cell.substr(0, cell.size() - 2);  // A column of numbers with a gap in it is written as floats.
+    } else if (!answers.contains(name)) {
+      value = cell;
+    }
+  }
+  return record;
+}
+
+/// Whether `record` is {column: [values]} or, as pandas writes by default, {column: {row number: value}}.
+inline bool holds_columns(const Json& record) {
+  const Json* questions = find_field(record, {"question"});
+  return questions != nullptr && std::ranges::all_of(record, [&](const Json& column) {
+           return column.is_structured() && column.type() == questions->type() &&
+                  column.size() == questions->size();
+         });
+}
+
+inline void each_record_of_columns(const Json& columns, const std::function<void(const Json&)>& visit) {
+  const Json& questions = columns.at("question");
+  std::vector<std::string> rows;
+  for (const auto& row : questions.items()) rows.push_back(row.key());
+  std::ranges::sort(rows, {},
+                    [](const std::string& row) { return std::pair(row.size(), std::string_view(row)); });
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    Json record = Json::object();
+    for (const auto& [name, column] : columns.items())
+      record[name] = column.is_array() ? column[i] : column.value(rows[i], Json());
+    visit(record);
+  }
+}
+
+}  // namespace legere::detail
+#endif  // LEGERE_DATA_EXPORTS_HPP
 
 // ==== legere/data/recam.hpp
 #ifndef LEGERE_DATA_RECAM_HPP
@@ -4492,28 +6636,60 @@ inline void append_answers(std::vector<GoldAnswer>& answers, const Json& value) 
   for (std::size_t i = 0; i < texts.size(); ++i) add(texts[i], starts != nullptr ? &(*starts)[i] : nullptr);
 }
 
-/// MRQA lists bare texts to score against, and says apart from them where one stands.
-inline void put_detected_answer_first(std::vector<GoldAnswer>& answers, const Json& detected) {
-  const Json& spans = list_field(detected, "char_spans");
-  require(!spans.empty() && spans[0].is_array() && !spans[0].empty(),
-          "\"char_spans\" should be [[first, last]]");
-  GoldAnswer first{text_field(detected, {"text"}), as_index(spans[0][0], "char_spans")};
-  std::erase_if(answers, [&](const GoldAnswer& answer) { return answer.text == first.text; });
-  answers.insert(answers.begin(), std::move(first));
+/// MRQA's first detected answer, whose span includes its last character. Hugging Face's export
+/// has {"text": [...], "char_spans": [{"start": [...], "end": [...]}]} for [{"text", "char_spans": [[a,
+/// b]]}].
+inline GoldAnswer first_detected(const Json& detected, std::string_view passage) {
+  const bool exported = detected.is_object();
+  const auto field = [&](const char* key) -> const Json& {
+    return exported ? detected.at(key).at(0) : detected.at(0).at(key);
+  };
+  const auto edge = [&](const char* key, std::size_t side) {
+    const Json& spans = field("char_spans");
+    return as_index(exported ? spans.at(key).at(0) : spans.at(0).at(side), "char_spans");
+  };
+  GoldAnswer answer{as_text(field("text"), "text"), edge("start", 0)};
+  // Some of MRQA's sets found their answers whatever the case, and give the text as it was sought.
+  const std::size_t begin = byte_after_code_points(passage, *answer.start);
+  const std::size_t end = byte_after_code_points(passage, edge("end", 1) + 1);
+  if (begin < end && end != std::string_view::npos) {
+    const std::string_view found = passage.substr(begin, end - begin);
+    if (squad::answer_words(found) == squad::answer_words(answer.text)) answer.text = found;
+  }
+  return answer;
 }
 
-inline std::optional<std::vector<GoldAnswer>> read_answers(const Json& record) {
-  const Json* given = find_field(record, {"answers"});
+/// `answers`, or what a flat export has in its place. Null if there is neither.
+inline Json gathered_answers(const Json& record) {
+  const Json* texts = find_field(record, {"answers", "answers.text"});
+  if (texts == nullptr) {
+    texts = find_field(record, {"answer", "answer_text"});
+    if (texts == nullptr || !(texts->is_number() || texts->is_string()) || *texts == "") return {};
+  }
+  const Json* starts = find_field(record, {"answers.answer_start", "answer_start"});
+  const bool bare =
+      texts->is_primitive() || (texts->is_array() && std::ranges::all_of(*texts, &Json::is_primitive));
+  return starts != nullptr && bare && !texts->empty() ? Json{{"text", *texts}, {"answer_start", *starts}}
+                                                      : *texts;
+}
+
+inline std::optional<std::vector<GoldAnswer>> read_answers(const Json& record, std::string_view passage) {
+  const Json given = gathered_answers(record);
   std::vector<GoldAnswer> answers;
-  if (given != nullptr) append_answers(answers, *given);
-  if (find_field(record, {"detected_answers"}) != nullptr &&
-      !list_field(record, "detected_answers").empty()) {
-    put_detected_answer_first(answers, record["detected_answers"].front());
+  if (!given.is_null()) append_answers(answers, given);
+  // MRQA lists bare texts to score against, and says apart from them where one stands.
+  const Json* detected = find_field(record, {"detected_answers"});
+  if (detected != nullptr &&
+      !(detected->is_object() ? required_field(*detected, {"text"}) : *detected).empty()) {
+    GoldAnswer first =
+        reading_json("\"detected_answers\"", [&] { return first_detected(*detected, passage); });
+    std::erase_if(answers, [&](const GoldAnswer& answer) { return answer.text == first.text; });
+    answers.insert(answers.begin(), std::move(first));
   }
 
   const Json* flag = find_field(record, {"is_impossible"});
-  if (flag == nullptr) return given != nullptr || !answers.empty() ? std::optional(answers) : std::nullopt;
-  if (*flag == true || *flag == 1 || *flag == "true" || *flag == "True") {
+  if (flag == nullptr) return !given.is_null() || !answers.empty() ? std::optional(answers) : std::nullopt;
+  if (*flag == true || *flag == 1 || *flag == "1" || *flag == "true" || *flag == "True" || *flag == "TRUE") {
     require(std::ranges::all_of(answers, [](const GoldAnswer& answer) { return answer.text.empty(); }),
             "\"is_impossible\" is true, yet there are answers");
     return std::vector<GoldAnswer>();
@@ -4528,10 +6704,12 @@ inline std::optional<std::vector<GoldAnswer>> read_answers(const Json& record) {
 // ==== legere/data/read.hpp
 #ifndef LEGERE_DATA_READ_HPP
 #define LEGERE_DATA_READ_HPP
-// Reading data sets: ReCAM, SQuAD (nested or flat), MRQA and Doc2Dial. The layout is found from the fields.
+// Reading data sets: ReCAM, SQuAD (nested or flat), MRQA and Doc2Dial, in JSON or as a table. The layout is
+// found from the fields.
 
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -4544,78 +6722,152 @@ namespace legere {
 
 using Examples = std::variant<std::vector<ClozeExample>, std::vector<SpanExample>>;
 
-namespace detail {
-
-/// Gathers the examples of one file, record by record.
-class ExampleCollector {
+/// Reads a file's examples in its order, a piece at a time: cloze if they have options, else span.
+class ExampleReader {
  public:
-  explicit ExampleCollector(std::filesystem::path documents) : documents_(std::move(documents)) {}
+  /// "-" is standard input. `documents` is Doc2Dial's file of documents, which other data sets do not need.
+  /// With `on_fault`, a question that cannot be read is told of and left out, where otherwise it throws.
+  explicit ExampleReader(const std::filesystem::path& file, std::filesystem::path documents = {},
+                         std::function<void(const std::string& message)> on_fault = {})
+      : text_(file), documents_(std::move(documents)), on_fault_(std::move(on_fault)) {}
 
-  void add_record(const JsonSlice& slice, const Json& record) {
-    if (!record.contains("question") && Doc2Dial::holds_dialogues(record)) {
-      require(!documents_.empty(), slice.where(),
-              ": Doc2Dial dialogues need their documents too (doc2dial_doc.json; --docs in the program)");
-      if (!doc2dial_) doc2dial_.emplace(documents_);
-      doc2dial_->read_dialogues(slice, record, span_);
-    } else {
-      reading_at(slice.where(), [&] { add_group(record); });
-    }
-    if (!cloze_.empty() && !span_.empty())
-      fail(slice.where(), ": questions with and without options are mixed");
+  /// Those in about `bytes` of JSON lines, or fewer if a pipe pauses. Other layouts come at once.
+  /// Nothing at the end.
+  std::optional<Examples> next(std::size_t bytes = at_once) {
+    while (!text_.at_end() && cloze_.empty() && span_.empty()) add_piece(text_.next(bytes));
+    require(position_ > 0, text_.name(), ": holds no examples");
+    passages_.clear();
+    if (!cloze_.empty()) return std::exchange(cloze_, {});
+    if (!span_.empty()) return std::exchange(span_, {});
+    return std::nullopt;
   }
 
-  Examples finish(std::string_view file) && {
-    require(!cloze_.empty() || !span_.empty(), file, ": holds no examples");
-    return cloze_.empty() ? Examples(std::move(span_)) : Examples(std::move(cloze_));
-  }
+  bool at_end() const { return text_.at_end(); }
 
  private:
+  void add_piece(const detail::TextReader::Piece& piece) {
+    if (piece.line > 1 || detail::opens_as_json(piece.text) || detail::is_blank(piece.text)) {
+      detail::JsonSlice(text_.name(), piece.text, piece.line)
+          .each_record(
+              [&](const detail::JsonSlice& slice, const Json& record) { add_record(slice, record); });
+      return;
+    }
+    const auto add_row = [&](const std::string& where, const Json& row) {
+      where_ = where;
+      add_or_tell([&] { add_question(detail::record_of_row(row)); });
+    };
+    if (detail::each_table_record(text_.name(), piece.text, add_row, detail::names_questions)) return;
+    fail(text_.name(), ":1: neither JSON nor a table with a \"question\" column; it starts with ",
+         detail::in_quotes(trim(piece.text)));
+  }
+
+  void add_record(const detail::JsonSlice& slice, const Json& record) {
+    where_ = slice.where();
+    if (record.contains("question") || !detail::Doc2Dial::holds_dialogues(record)) return add_group(record);
+    require(!documents_.empty(), where_,
+            ": Doc2Dial dialogues need their documents too (doc2dial_doc.json; --docs in the program)");
+    detail::reading_at(where_, [&] { require_one_task(false); });
+    if (!doc2dial_) doc2dial_.emplace(documents_);
+    position_ -= span_.size();
+    doc2dial_->read_dialogues(slice, record, span_);
+    position_ += span_.size();
+  }
+
+  const Json& list_in(const Json& record, const char* key) const {
+    return detail::reading_at(where_, [&]() -> const Json& { return detail::list_field(record, key); });
+  }
+
   /// SQuAD nests data > paragraphs > qas, and a file may start at any of those levels.
   void add_group(const Json& record) {
-    std::optional<SharedText> context;
-    if (record.contains("question")) return add_question(record, record, context);
+    if (detail::holds_columns(record))
+      return detail::each_record_of_columns(
+          record, [&](const Json& row) { add_or_tell([&] { add_question(row); }); });
+    if (record.contains("question") || record.contains("dialogue"))
+      return add_or_tell([&] { add_question(record); });
     if (record.contains("qas")) {
-      for (const Json& question : list_field(record, "qas")) add_question(question, record, context);
+      std::optional<SharedText> context;
+      for (const Json& question : list_in(record, "qas"))
+        add_or_tell([&] { add_question(question, record, context); });
       return;
     }
     for (const char* key : {"data", "paragraphs"}) {
       if (!record.contains(key)) continue;
-      for (const Json& child : list_field(record, key)) add_group(child);
+      for (const Json& child : list_in(record, key)) add_group(child);
       return;
     }
-    require(!record.contains("doc_data"),
-            "these are Doc2Dial's documents; the examples are in its dialogues");
-    require(record.contains("header"), "no \"question\" field");  // MRQA opens with a header line.
+    if (record.contains("header")) return;  // MRQA's first line.
+    require(!record.contains("doc_data"), where_,
+            ": these are Doc2Dial's documents; the examples are in its dialogues");
+    add_or_tell([&] {
+      for (const auto& field : record.items()) {
+        if (detail::names_questions(field.key())) return add_question(detail::with_plain_names(record));
+      }
+      fail("no \"question\" field");
+    });
+  }
+
+  void add_or_tell(const std::function<void()>& add) {
+    try {
+      detail::reading_at(where_, add);
+    } catch (const Error& error) {
+      if (!on_fault_) throw;
+      on_fault_(error.what());
+    }
+    ++position_;
+  }
+
+  void add_question(const Json& record) {
+    std::optional<SharedText> context;
+    add_question(record, record, context);
   }
 
   /// `context` is read from `paragraph` by its first question, so that an error has an id to name.
   void add_question(const Json& record, const Json& paragraph, std::optional<SharedText>& context) {
-    const std::string id = id_of(record, cloze_.size() + span_.size());
-    reading_at("example " + in_quotes(id), [&] {
-      std::string question = text_field(record, {"question"});
+    const std::string id = detail::id_of(record, position_);
+    const bool is_cloze = detail::has_options(record);
+    require_one_task(is_cloze);
+    detail::naming_example(id, [&] {
+      const Json* turns = detail::find_field(record, {"dialogue"});
+      const bool asks = turns == nullptr || detail::find_field(record, {"question"}) != nullptr;
+      std::string question = asks ? detail::text_field(record, {"question"}) : "";
       if (!context) context = passage(paragraph);
-      if (has_options(record)) {
-        std::vector<std::string> options = read_options(record);
-        const std::optional<std::size_t> label = read_label(record, options.size());
+      if (is_cloze) {
+        std::vector<std::string> options = detail::read_options(record);
+        const std::optional<std::size_t> label = detail::read_label(record, options.size());
         cloze_.push_back({id, std::move(question), *context, std::move(options), label});
-      } else {
-        span_.push_back({id, std::move(question), *context, read_answers(record)});
+        return;
       }
+      SpanExample example{id, std::move(question), *context, detail::read_answers(record, *context)};
+      if (!asks || (turns != nullptr && detail::is_dialogue(*turns)))
+        example.dialogue = detail::read_dialogue(detail::list_field(record, "dialogue"));
+      span_.push_back(std::move(example));
     });
+  }
+
+  void require_one_task(bool is_cloze) {
+    if (!is_cloze_) is_cloze_ = is_cloze;
+    require(is_cloze_ == is_cloze, "questions with and without options are mixed");
   }
 
   /// Flat files repeat a passage for each of its questions; it is kept once.
   SharedText passage(const Json& record) {
-    const SharedText text = text_field(record, {"context", "article", "passage"});
+    const SharedText text = detail::text_field(record, {"context", "article", "passage"});
     return passages_.try_emplace(text.view(), text).first->second;
   }
 
+  detail::TextReader text_;
   std::filesystem::path documents_;
-  std::optional<Doc2Dial> doc2dial_;
+  std::function<void(const std::string&)> on_fault_;
+  std::optional<detail::Doc2Dial> doc2dial_;
+  std::string where_;         ///< Of the record at hand.
+  std::size_t position_ = 0;  ///< Of the next question in the file.
+  std::optional<bool> is_cloze_;
   std::unordered_map<std::string_view, SharedText> passages_;
   std::vector<ClozeExample> cloze_;
   std::vector<SpanExample> span_;
 };
+
+namespace detail {
 
 template <class Example>
 std::vector<Example> examples_of_kind(Examples examples, const std::filesystem::path& file,
@@ -4626,17 +6878,10 @@ std::vector<Example> examples_of_kind(Examples examples, const std::filesystem::
 
 }  // namespace detail
 
-/// The examples of `file` ("-" is standard input) in its order: cloze if they have options, else span.
-/// `documents` is Doc2Dial's file of documents, which other data sets do not need.
+/// All of them, as ExampleReader reads them.
 inline Examples read_examples(const std::filesystem::path& file,
                               const std::filesystem::path& documents = {}) {
-  const std::string name = detail::input_name(file);
-  const std::string text = read_text(file);
-  detail::ExampleCollector collector(documents);
-  detail::JsonSlice(name, text).each_record([&](const detail::JsonSlice& slice, const Json& record) {
-    collector.add_record(slice, record);
-  });
-  return std::move(collector).finish(name);
+  return ExampleReader(file, documents).next().value();
 }
 
 inline std::vector<ClozeExample> read_cloze(const std::filesystem::path& file) {
@@ -4671,7 +6916,9 @@ class Config {
   /// No settings at all.
   Config() = default;
 
-  explicit Config(const std::filesystem::path& file) : source_(file.string()), values_(read_json(file)) {
+  /// A released config.json has about a kilobyte.
+  explicit Config(const std::filesystem::path& file, std::size_t limit = 16 << 20)
+      : source_(file.string()), values_(read_json(file, limit)) {
     require(values_.is_object(), source_, ": expected a JSON object");
   }
 
@@ -4697,6 +6944,13 @@ class Config {
     require(value >= least && value <= most && value == static_cast<std::int64_t>(value), source_, ": ", key,
             " must be a whole number from ", least, " to ", most, ", not ", value);
     return static_cast<std::int64_t>(value);
+  }
+
+  /// For legere's own files.
+  void require_format(int newest) const {
+    const auto format = size("format", newest);
+    require(format <= newest, source_, ": has format ", format,
+            ", from a newer legere; this one reads up to ", newest);
   }
 
   double rate(const std::string& key, double fallback) const {
@@ -5278,6 +7532,7 @@ class Arena {
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -5290,6 +7545,9 @@ enum class Role : std::uint8_t {
   bias,    ///< Starts at 0.
   gain,    ///< Starts at 1.
 };
+
+/// How a new matrix starts, where random values would do harm.
+enum class Start : std::uint8_t { by_role, zero, identity };
 
 struct Parameter {
   /// The checkpoint's tensors that make it up, one below another in equal parts; usually there is one.
@@ -5335,6 +7593,11 @@ class ParameterTable {
   /// What is declared from here on belongs to the head.
   void begin_head() { in_head_ = true; }
 
+  void set_start(const std::string& name, Start start) { starts_[name] = start; }
+  Start start_of(const std::string& name) const {
+    return starts_.contains(name) ? starts_.at(name) : Start::by_role;
+  }
+
   const Parameter& operator[](ParameterId id) const { return all_[id]; }
   std::size_t size() const { return all_.size(); }
   auto begin() const { return all_.begin(); }
@@ -5342,6 +7605,7 @@ class ParameterTable {
 
  private:
   std::vector<Parameter> all_;
+  std::map<std::string, Start> starts_;
   bool in_head_ = false;
 };
 
@@ -5360,12 +7624,13 @@ class ParameterTable {
 
 namespace legere::nn {
 
-/// Writes elements `first` onwards of a parameter, in row-major order and unrounded.
+/// Writes elements `first` onwards of a parameter, in row-major order and unrounded. Several threads may call
+/// it at once.
 using ValueSource = std::function<void(ParameterId id, Index first, std::span<float> out)>;
 
 /// What the layers see of one parameter.
 struct ParameterViews {
-  Tensor value{};     ///< In the master type. Absent for a packed matrix.
+  Tensor value{};  ///< In the master type, but for a quantized device's tables. Absent for a packed matrix.
   Operand operand{};  ///< If it is multiplied by.
   Tensor gradient{};  ///< In training.
 };
@@ -5383,19 +7648,24 @@ inline void upload_parameter(const Device& device, const ValueSource& source, Pa
 /// Immutable, and holding each matrix only in the form that the device multiplies by.
 class PackedParameters {
  public:
-  PackedParameters(const Device& device, const ParameterTable& table, const ValueSource& source) {
-    for (ParameterId id = 0; id < table.size(); ++id) {
+  PackedParameters(const Device& device, const ParameterTable& table, const ValueSource& source)
+      : views_(table.size()), storage_(table.size()) {
+    device.for_each_load(table.size(), [&](ParameterId id) {
       const Parameter& parameter = table[id];
-      const OwnedTensor value =
-          device.new_tensor(device.info().master_type, parameter.rows, parameter.columns);
+      const bool narrow = device.info().quantized && parameter.role == Role::table;
+      const OwnedTensor value = device.new_tensor(narrow ? DType::bf16 : device.info().master_type,
+                                                  parameter.rows, parameter.columns);
       upload_parameter(device, source, id, value.view);
-      ParameterViews& views = views_.emplace_back();
-      if (parameter.multiplied) views.operand = device.pack(value);
+      ParameterViews& views = views_[id];
+      // A head's errors reach the logits undiluted, and but for a decoder to the vocabulary it costs little.
+      const bool delicate = parameter.in_head && parameter.rows <= parameter.columns;
+      if (parameter.multiplied)
+        views.operand = delicate ? device.pack_unquantized(value) : device.pack(value);
       if (parameter.role != Role::matrix) {
         views.value = value.view;
-        storage_.push_back(value.storage);
+        storage_[id] = value.storage;
       }
-    }
+    });
   }
 
   std::span<const ParameterViews> views() const { return views_; }
@@ -5439,9 +7709,30 @@ class TrainableParameters {
       views_[slot.id] = {.value = within(values()),
                          .operand = {within(rounded() ? rounded() : values())},
                          .gradient = within(gradients())};
-      upload_parameter(device, source, slot.id, views_[slot.id].value);
     }
-    if (rounded()) device.copy(values(), rounded());
+    assign(source);
+  }
+
+  void assign(const ValueSource& source) const {
+    write(source, values());
+    if (rounded()) device_->copy(values(), rounded());
+  }
+
+  /// Fills a buffer of this layout.
+  void write(const ValueSource& source, Tensor flat) const {
+    for (const Slot& slot : slots_) {
+      upload_parameter(*device_, source, slot.id,
+                       flat.column_range(slot.first, views_[slot.id].value.size()));
+    }
+  }
+
+  /// Reads a buffer of this layout as it is at each call. The result keeps it alive, but not the device.
+  ValueSource read(const OwnedTensor& flat) const {
+    std::vector<Index> firsts(slots_.size());
+    for (const Slot& slot : slots_) firsts[slot.id] = slot.first;
+    return [device = device_, flat, firsts](ParameterId id, Index first, std::span<float> out) {
+      device->download(flat.view.column_range(firsts[id] + first, std::ssize(out)), host_tensor(out));
+    };
   }
 
   /// A new buffer of the same layout, such as an optimizer's moments.
@@ -5457,15 +7748,7 @@ class TrainableParameters {
   Tensor gradients() const { return gradients_.view; }
   Tensor rounded() const { return rounded_.view; }
 
-  /// Reads the master values as they are when it is called. It keeps them alive, but not the device.
-  ValueSource source() const {
-    return [device = device_, storage = values_.storage, views = views_](ParameterId id, Index first,
-                                                                         std::span<float> out) {
-      const Tensor value = views[id].value;
-      device->download(value.reshaped(1, value.size()).column_range(first, std::ssize(out)),
-                       host_tensor(out));
-    };
-  }
+  ValueSource source() const { return read(values_); }
 
  private:
   const Device* device_;
@@ -5503,7 +7786,12 @@ struct Batch {
   RowLayout tokens{};
   Tensor read_rows{};  ///< int32 [1, rows that the head reads]. Absent when it reads them all.
   RowLayout read{};
-  RowLayout sequences{};  ///< One row for each.
+  RowLayout sequences{};  ///< One row for each; for a model that fuses windows, for each set of windows.
+
+  // Only for a model that fuses windows. Where k windows each have r rows that are read:
+  Tensor across_rows{};  ///< int32; the read rows, ordered so that a token's k windows are neighbours.
+  RowLayout across{};    ///< Those rows, in r segments of k.
+  RowLayout fused{};     ///< One segment of r rows.
 };
 
 /// Activations: [rows, width], and whose they are.
@@ -5518,22 +7806,30 @@ struct Noise {
   std::optional<double> rate{};  ///< In place of every layer's own dropout rate.
 };
 
+/// What a forward pass keeps of its activations, for a backward pass.
+enum class Keep : std::uint8_t {
+  nothing,
+  block_inputs,  ///< The backward pass computes each block again: a third more time, and one block's memory.
+  all,
+};
+
 class Pass {
  public:
-  /// A pass that `keeps` its activations can be followed by a backward pass. Without `noise`, dropout is off.
+  /// Without `noise`, dropout is off.
   Pass(const Device& device, std::span<const ParameterViews> parameters, Arena& arena, const Batch& batch,
-       bool keeps, std::optional<Noise> noise)
+       Keep keep, std::optional<Noise> noise)
       : device_(&device),
         parameters_(parameters),
         arena_(&arena),
         batch_(&batch),
-        keeps_(keeps),
+        keep_(keep),
         noise_(noise) {}
 
   const Device& device() const { return *device_; }
   const Batch& batch() const { return *batch_; }
   Arena& arena() const { return *arena_; }
-  bool keeps() const { return keeps_; }
+  bool keeps() const { return keep_ != Keep::nothing; }
+  bool recomputes() const { return keep_ == Keep::block_inputs; }
   const ParameterViews& operator[](ParameterId id) const { return parameters_[id]; }
 
   /// Uninitialised, in the activation type.
@@ -5551,13 +7847,16 @@ class Pass {
     if (!noise_) return {};
     return DropoutMask::make(noise_->rate.value_or(rate), noise_->key[sites_++], rows.identities);
   }
+  /// A layer that runs again from the same site draws the same masks.
+  std::uint64_t site() const { return sites_; }
+  void go_to_site(std::uint64_t site) { sites_ = site; }
 
  private:
   const Device* device_;
   std::span<const ParameterViews> parameters_;
   Arena* arena_;
   const Batch* batch_;
-  bool keeps_;
+  Keep keep_;
   std::optional<Noise> noise_;
   std::uint64_t sites_ = 0;
 };
@@ -5658,6 +7957,7 @@ class Linear {
 //
 //     y = Output(dropout(softmax(Query(queries) Key(x)ᵀ / sqrt(hidden / heads))) Value(x))
 
+#include <optional>
 #include <string>
 
 namespace legere::nn {
@@ -5669,13 +7969,14 @@ class Attention {
     AttentionArguments mixing;
   };
 
-  Attention(ParameterTable& table, const Architecture& a, const std::string& stem)
-      : hidden_(a.shape.hidden),
-        heads_(a.shape.heads),
-        dropout_(a.attention_dropout),
-        query_(table, {stem + a.block.query}, hidden_, hidden_),
-        key_value_(table, {stem + a.block.key, stem + a.block.value}, hidden_, 2 * hidden_),
-        output_(table, {stem + a.block.attention_output}, hidden_, hidden_) {}
+  Attention(ParameterTable& table, const Shape& shape, const std::string& stem, const BlockNames& names,
+            std::optional<double> dropout)
+      : hidden_(shape.hidden),
+        heads_(shape.heads),
+        dropout_(dropout),
+        query_(table, {stem + names.query}, hidden_, hidden_),
+        key_value_(table, {stem + names.key, stem + names.value}, hidden_, 2 * hidden_),
+        output_(table, {stem + names.attention_output}, hidden_, hidden_) {}
 
   Rows forward(Pass& pass, Rows queries, Rows x, Cache& cache) const {
     const Tensor q = query_.forward(pass, queries, cache.query).values;
@@ -5686,7 +7987,7 @@ class Attention {
                     .q = q,
                     .k = kv.column_range(0, hidden_),
                     .v = kv.column_range(hidden_, hidden_),
-                    .dropout = pass.next_dropout(dropout_, *queries.layout),
+                    .dropout = dropout_ ? pass.next_dropout(*dropout_, *queries.layout) : DropoutMask{},
                     .log_sums = pass.keeps() ? pass.precise(heads_, q.rows) : Tensor{},
                     .y = pass.like(q)};
     pass.device().attention(cache.mixing);
@@ -5708,7 +8009,7 @@ class Attention {
  private:
   Index hidden_;
   Index heads_;
-  double dropout_;
+  std::optional<double> dropout_;
   Linear query_, key_value_, output_;
 };
 
@@ -5795,7 +8096,7 @@ class Block {
 
   Block(ParameterTable& table, const Architecture& a, const std::string& stem, bool prunes)
       : prunes_(prunes),
-        attention_(table, a, stem),
+        attention_(table, a.shape, stem, a.block, a.attention_dropout),
         attention_norm_(table, stem + a.block.attention_norm, a.shape.hidden, a.norm_epsilon,
                         a.attention_output_dropout),
         up_(table, {stem + a.block.up}, a.shape.hidden, a.shape.feed_forward, a.activation),
@@ -5994,11 +8295,58 @@ class Embedding {
 }  // namespace legere::nn
 #endif  // LEGERE_NN_EMBEDDING_HPP
 
+// ==== legere/nn/recomputed.hpp
+#ifndef LEGERE_NN_RECOMPUTED_HPP
+#define LEGERE_NN_RECOMPUTED_HPP
+// A layer whose activations are computed again in the backward pass, where the pass keeps only blocks' inputs
+// (Chen et al. 2016). The gradients are the same, bit for bit. The layer must leave its input as it is, and
+// give no more rows than it takes.
+
+namespace legere::nn {
+
+template <Layer L>
+struct Recomputed {
+  struct Cache {
+    typename L::Cache inner;
+    Rows x;
+    std::uint64_t site = 0;
+  };
+
+  L layer;
+
+  Rows forward(Pass& pass, Rows x, Cache& cache) const {
+    if (!pass.recomputes()) return layer.forward(pass, x, cache.inner);
+    cache.x = x;
+    cache.site = pass.site();
+    const Tensor room = pass.like(x.values);
+    const Arena::Scope activations(pass.arena());
+    const Rows y = layer.forward(pass, x, cache.inner);
+    const Tensor kept = room.row_range(0, y.values.rows);
+    pass.device().copy(y.values, kept);
+    return {kept, y.layout};
+  }
+
+  Tensor backward(Pass& pass, Tensor d_y, const Cache& cache) const {
+    if (!pass.recomputes()) return layer.backward(pass, d_y, cache.inner);
+    const Tensor d_x = d_y.rows == cache.x.values.rows ? d_y : pass.like(cache.x.values);
+    const Arena::Scope activations(pass.arena());
+    typename L::Cache again;
+    pass.go_to_site(cache.site);
+    layer.forward(pass, cache.x, again);
+    const Tensor found = layer.backward(pass, d_y, again);
+    if (found.data != d_x.data) pass.device().copy(found, d_x);
+    return d_x;
+  }
+};
+
+}  // namespace legere::nn
+#endif  // LEGERE_NN_RECOMPUTED_HPP
+
 // ==== legere/nn/model.hpp
 #ifndef LEGERE_NN_MODEL_HPP
 #define LEGERE_NN_MODEL_HPP
-// The whole network: embedding, the stack of blocks, and a head. It describes the computation and holds no
-// values, so one model serves prediction and training, on any device.
+// The whole network: the encoder (embedding and blocks), and on top of it a head. It describes the
+// computation and holds no values, so one model serves prediction and training, on any device.
 
 #include <functional>
 #include <utility>
@@ -6009,38 +8357,48 @@ using HeadBuilder = std::function<Chain(ParameterTable&, const Architecture&)>;
 
 class Model {
  public:
-  struct Cache {
+  struct EncoderCache {
     Embedding::Cache embedding;
-    Chain::Cache layers;
+    Chain::Cache blocks;
   };
 
-  Model(Architecture architecture, const HeadBuilder& build_head)
-      : architecture_(std::move(architecture)), embedding_(table_, architecture_) {
+  /// With `build_fusion`, its layers join the windows of one passage before the head reads them.
+  Model(Architecture architecture, const HeadBuilder& build_head, const HeadBuilder& build_fusion = {})
+      : architecture_(std::move(architecture)), embedding_(table_, architecture_), fuses_(build_fusion) {
     const auto& stems = architecture_.block_stems;
     for (std::size_t i = 0; i < stems.size(); ++i) {
-      layers_.add(Block(table_, architecture_, architecture_.in_encoder(stems[i]), i + 1 == stems.size()));
+      blocks_.add(Recomputed<Block>{
+          Block(table_, architecture_, architecture_.in_encoder(stems[i]), i + 1 == stems.size())});
     }
     table_.begin_head();
-    layers_.add(build_head(table_, architecture_));
+    // Declared first, so that one seed draws the same new head with a fusion and without.
+    const Chain head = build_head(table_, architecture_);
+    if (fuses_) top_.add(build_fusion(table_, architecture_));
+    top_.add(head);
   }
 
   const Architecture& architecture() const { return architecture_; }
   const ParameterTable& table() const { return table_; }
+  bool fuses() const { return fuses_; }
 
-  /// The logits: one row for each row that the head reads, or for each sequence if the head pools.
-  Rows forward(Pass& pass, Cache& cache) const {
-    return layers_.forward(pass, embedding_.forward(pass, cache.embedding), cache.layers);
+  /// The hidden states of the rows that the head reads.
+  Rows encode(Pass& pass, EncoderCache& cache) const {
+    return blocks_.forward(pass, embedding_.forward(pass, cache.embedding), cache.blocks);
   }
 
-  void backward(Pass& pass, Tensor d_logits, const Cache& cache) const {
-    embedding_.backward(pass, layers_.backward(pass, d_logits, cache.layers), cache.embedding);
+  void encode_backward(Pass& pass, Tensor d_states, const EncoderCache& cache) const {
+    embedding_.backward(pass, blocks_.backward(pass, d_states, cache.blocks), cache.embedding);
   }
+
+  /// From those states to the logits: a row for each, or for each sequence if the head pools.
+  const Chain& top() const { return top_; }
 
  private:
   Architecture architecture_;
   ParameterTable table_;
   Embedding embedding_;
-  Chain layers_;
+  bool fuses_;
+  Chain blocks_, top_;
 };
 
 }  // namespace legere::nn
@@ -6369,102 +8727,6 @@ class Trie {
 
 }  // namespace legere::tokenizing
 #endif  // LEGERE_TEXT_TRIE_HPP
-
-// ==== legere/text/unicode.hpp
-#ifndef LEGERE_TEXT_UNICODE_HPP
-#define LEGERE_TEXT_UNICODE_HPP
-// The classes of characters that tokenizers tell apart. ASCII never reaches utf8proc's tables.
-
-#include <utf8proc.h>
-
-#include <algorithm>
-#include <array>
-#include <cstddef>
-#include <span>
-#include <string>
-#include <string_view>
-
-namespace legere::tokenizing {
-
-constexpr char32_t ascii_end = 0x80;
-constexpr char32_t zero_width_joiner = 0x200D;
-
-/// Code points from `first` to `last`, both included.
-struct CodeBlock {
-  char32_t first = 0;
-  char32_t last = 0;
-};
-
-constexpr bool is_in(std::span<const CodeBlock> blocks, char32_t c) {
-  return std::ranges::any_of(blocks, [c](CodeBlock block) { return c >= block.first && c <= block.last; });
-}
-
-inline const utf8proc_property_t& properties(char32_t c) {
-  return *utf8proc_get_property(static_cast<utf8proc_int32_t>(c));
-}
-
-/// utf8proc numbers the categories of each major class consecutively.
-inline bool has_category(char32_t c, utf8proc_category_t first, utf8proc_category_t last) {
-  const int category = properties(c).category;
-  return category >= static_cast<int>(first) && category <= static_cast<int>(last);
-}
-
-inline bool has_category(char32_t c, utf8proc_category_t category) {
-  return has_category(c, category, category);
-}
-
-inline bool is_letter(char32_t c) {
-  if (c < ascii_end) return (c | 0x20U) >= 'a' && (c | 0x20U) <= 'z';
-  return has_category(c, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LO);
-}
-
-inline bool is_number(char32_t c) {
-  if (c < ascii_end) return c >= '0' && c <= '9';
-  return has_category(c, UTF8PROC_CATEGORY_ND, UTF8PROC_CATEGORY_NO);
-}
-
-inline bool is_mark(char32_t c) {
-  return c >= ascii_end && has_category(c, UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_ME);
-}
-
-constexpr bool is_joiner(char32_t c) { return c == 0x200C || c == zero_width_joiner; }
-
-/// Category P, and the ASCII symbols too, as BERT has it.
-inline bool is_punctuation(char32_t c) {
-  if (c < ascii_end) return c > ' ' && c <= '~' && !is_letter(c) && !is_number(c);
-  return has_category(c, UTF8PROC_CATEGORY_PC, UTF8PROC_CATEGORY_PO);
-}
-
-inline void append_utf8(std::string& text, char32_t c) {
-  std::array<utf8proc_uint8_t, 4> bytes{};
-  const auto size = utf8proc_encode_char(static_cast<utf8proc_int32_t>(c), bytes.data());
-  text.append(bytes.begin(), bytes.begin() + size);
-}
-
-/// Where the run of characters that starts at `at` and satisfies `belongs` ends.
-template <class Predicate>
-std::size_t end_of_run(std::string_view text, std::size_t at, const Predicate& belongs) {
-  while (at < text.size()) {
-    const CodePoint c = code_point_at(text, at);
-    if (!belongs(c.value)) break;
-    at += c.size;
-  }
-  return at;
-}
-
-/// Where the run of characters that ends at `at` and satisfies `belongs` starts, `floor` at the earliest.
-template <class Predicate>
-std::size_t start_of_run(std::string_view text, std::size_t floor, std::size_t at, const Predicate& belongs) {
-  while (at > floor) {
-    const CodePoint c = code_point_before(text, at);
-    if (!belongs(c.value)) break;
-    at -= c.size;
-  }
-  return at;
-}
-
-}  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_UNICODE_HPP
 
 // ==== legere/text/added_tokens.hpp
 #ifndef LEGERE_TEXT_ADDED_TOKENS_HPP
@@ -7206,13 +9468,7 @@ inline void require_entry_limit(std::size_t count) {
 /// Runs `read`, putting `source` before the message of whatever goes wrong.
 template <class Read>
 decltype(auto) blaming(const std::string& source, const Read& read) {
-  return reading_json(source, [&]() -> decltype(auto) {
-    try {
-      return read();
-    } catch (const Error& error) {
-      fail(source, ": ", error.what());
-    }
-  });
+  return reading_json(source, [&]() -> decltype(auto) { return detail::reading_at(source, read); });
 }
 
 inline std::int32_t token_id(const Json& value) {
@@ -7269,7 +9525,6 @@ class VocabularyParser {
   /// Being read: {piece: id}, [[piece, score]], or merges as ["a b"] or [["a", "b"]].
   enum class Table : std::uint8_t { none, ids, scores, merges };
   static constexpr std::string_view malformed = "an entry of the vocabulary or the merges is malformed";
-  static constexpr std::size_t max_depth = 64;
 
   /// The fields of a piece or a merge do not count.
   void count_entry() {
@@ -7309,7 +9564,7 @@ class VocabularyParser {
       }
       return true;
     }
-    require(open_.size() < max_depth, "nested deeper than the limit of ", max_depth);
+    require(open_.size() < max_json_depth, "nested deeper than the limit of ", max_json_depth);
     if (open_.size() == 1) in_model_ = key_ == "model" && !is_array;
     const bool in_model = in_model_ && open_.size() == 2;
     if (bare_ || (in_model && key_ == "vocab")) {
@@ -7346,7 +9601,7 @@ class VocabularyParser {
 
 /// Fills `vocabulary`, and returns the rest of the file, which must be an object.
 inline Json read_vocabulary_json(const std::filesystem::path& path, Vocabulary& vocabulary, bool bare) {
-  const std::string bytes = read_file(path, max_file_bytes);
+  const std::string bytes = read_regular_file(path, max_file_bytes);
   return blaming(path.string(), [&] {
     Json document;
     VocabularyParser parser(document, vocabulary, bare);
@@ -7357,7 +9612,7 @@ inline Json read_vocabulary_json(const std::filesystem::path& path, Vocabulary& 
 
 /// Lines without their LF or CRLF, and without a byte-order mark.
 inline std::vector<std::string> read_lines(const std::filesystem::path& path) {
-  const std::string bytes = read_file(path, max_file_bytes);
+  const std::string bytes = read_regular_file(path, max_file_bytes);
   std::string_view rest = bytes;
   if (rest.starts_with("\xEF\xBB\xBF")) rest.remove_prefix(3);
   std::vector<std::string> lines;
@@ -7778,7 +10033,7 @@ class SpecReader {
   void read_added_tokens_decoder(const Json& config) {
     const Json tokens = value_or(config, "added_tokens_decoder", Json::object());
     for (const auto& [id, token] : tokens.items()) {
-      spec_.added_tokens.push_back(read_added_token(token, token_id(Json::parse(id))));
+      spec_.added_tokens.push_back(read_added_token(token, token_id(parse_json(id, "an added token's id"))));
     }
   }
 
@@ -8258,6 +10513,12 @@ struct Sequence {
   std::int32_t passage_type = 0;
   TokenRange read{};  ///< The rows that the head reads.
   RandomKey key{};    ///< Its identity under dropout.
+  /// For a model that fuses windows: this is another window of the sequence before it, and shares its logits.
+  bool continues = false;
+
+  static std::size_t control_tokens(const PairTemplate& frame) {
+    return frame.prefix.size() + frame.middle.size() + frame.suffix.size();
+  }
 
   /// As in [CLS] question [SEP] passage [SEP]. Control tokens come only from the template, never from text.
   static Sequence pair(const PairTemplate& frame, std::span<const std::int32_t> question,
@@ -8300,6 +10561,7 @@ struct Logits {
 #define LEGERE_TASK_CLOZE_HPP
 // What cloze heads are given and give back.
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <string_view>
@@ -8319,10 +10581,7 @@ struct FilledQuestion {
 /// blank.
 inline FilledQuestion fill_blank(const Tokenizer& tokenizer, std::string_view question,
                                  std::string_view option, std::size_t limit) {
-  const std::size_t at = question.find(placeholder);
-  require(at != std::string_view::npos, "the question has no ", placeholder);
-  require(question.find(placeholder, at + 1) == std::string_view::npos, "the question has more than one ",
-          placeholder);
+  const std::size_t at = find_blank(question);
   const Encoding encoding = tokenizer.encode(std::string(question).replace(at, placeholder.size(), option));
 
   TokenRange blank;
@@ -8366,6 +10625,18 @@ struct Choice {
   std::vector<double> scores{};         ///< The same, with higher always better.
   std::vector<double> probabilities{};  ///< The softmax of the scores.
   bool question_cut = false;
+  std::string head{};   ///< Its name, by which an ensemble knows whose logits it may average.
+  std::string error{};  ///< Under `keep_going`, why there is no choice.
+
+  static Choice from_logits(std::span<const std::string> options, std::vector<double> logits,
+                            bool higher_is_better) {
+    Choice choice{.logits = std::move(logits)};
+    for (const double logit : choice.logits) choice.scores.push_back(higher_is_better ? logit : -logit);
+    choice.probabilities = softmax(choice.scores);
+    choice.index = std::ranges::max_element(choice.scores) - choice.scores.begin();
+    choice.option = options[choice.index];
+    return choice;
+  }
 };
 
 }  // namespace legere
@@ -8401,6 +10672,15 @@ concept Named = requires(const T& policy) {
   { policy.name } -> std::convertible_to<std::string_view>;
 };
 
+/// A head, loss or optimizer may have a member `record()` that gives its settings as a JSON object. A run
+/// then refuses to resume under other settings.
+template <class Policy>
+Json record_of(const Policy& policy) {
+  if constexpr (requires { policy.record(); }) return policy.record();
+  if constexpr (requires { policy.recorded; }) return policy.recorded;  // It is erased already.
+  return Json::object();
+}
+
 }  // namespace legere
 #endif  // LEGERE_TASK_KINDS_HPP
 
@@ -8409,7 +10689,9 @@ concept Named = requires(const T& policy) {
 #define LEGERE_TASK_SPAN_HPP
 // What the span task is set to do, and what it answers.
 
+#include <iterator>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -8439,6 +10721,22 @@ struct Answer : Candidate {
   /// The `top_k` best spans, best first. They are spans even where the answer is "no answer".
   std::vector<Candidate> spans{};
   bool question_cut = false;
+  std::string error{};  ///< Under `keep_going`, why there is no answer.
+};
+
+/// Admits pieces of a text, best first, unless they overlap one that it has admitted.
+class DisjointRanges {
+ public:
+  bool admit(TextRange range) {
+    const auto next = admitted_.lower_bound(range);
+    if (next != admitted_.end() && next->begin < range.end) return false;
+    if (next != admitted_.begin() && std::prev(next)->end > range.begin) return false;
+    admitted_.insert(next, range);
+    return true;
+  }
+
+ private:
+  std::set<TextRange> admitted_;
 };
 
 }  // namespace legere
@@ -8449,8 +10747,10 @@ struct Answer : Candidate {
 #define LEGERE_HEADS_HEAD_HPP
 // The head axis. A head is a few layers on the encoder's output, and the meaning of their logits.
 
+#include <algorithm>
 #include <concepts>
 #include <functional>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -8461,6 +10761,16 @@ namespace legere {
 /// Options that share one loss.
 using OptionGroup = std::vector<std::size_t>;
 
+inline OptionGroup all_options(std::size_t count) {
+  OptionGroup all(count);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+inline std::size_t gold_among(std::span<const OptionOutput> group) {
+  return std::ranges::find(group, true, &OptionOutput::gold) - group.begin();
+}
+
 template <class T>
 concept Head =
     Named<T> && requires(const T& head, nn::ParameterTable& table, const nn::Architecture& architecture) {
@@ -8470,6 +10780,8 @@ concept Head =
       { head.transformers_class(architecture) } -> std::convertible_to<std::string>;
     };
 
+/// With a member `shares_longest_probe` that is true, training reads all options of a sample from the probe
+/// with the most rows, in one pass.
 template <class T>
 concept ClozeHead =
     Head<T> && requires(const T& head, const FilledQuestion& question, const Tokenizer& tokenizer,
@@ -8496,12 +10808,14 @@ struct AnyHead {
   Decision decision = Decision::multi_class;
   nn::HeadBuilder network{};
   std::function<std::string(const nn::Architecture&)> transformers_class{};
+  Json recorded = Json::object();
 
   template <Head H>
   static AnyHead of(const H& head) {
     return {std::string(head.name), head.decision,
             [head](auto& table, const auto& architecture) { return head.network(table, architecture); },
-            [head](const auto& architecture) { return head.transformers_class(architecture); }};
+            [head](const auto& architecture) { return head.transformers_class(architecture); },
+            record_of(head)};
   }
 };
 
@@ -8511,15 +10825,20 @@ struct AnyClozeHead : AnyHead {
   bool higher_is_better = true;
   std::function<std::vector<OptionGroup>(std::size_t, std::size_t)> samples{};
   std::function<double(std::span<const OptionOutput>, const LossFunction&)> loss{};
+  bool shares_longest_probe = false;
 
   template <ClozeHead H>
   static AnyClozeHead of(const H& head) {
-    return {AnyHead::of(head),
-            [head](const auto& question, const auto& tokenizer) { return head.probe(question, tokenizer); },
-            [head](const auto& output) { return head.logit(output); },
-            head.higher_is_better,
-            [head](std::size_t count, std::size_t gold) { return head.samples(count, gold); },
-            [head](auto group, const auto& loss) { return head.loss(group, loss); }};
+    AnyClozeHead erased{
+        AnyHead::of(head),
+        [head](const auto& question, const auto& tokenizer) { return head.probe(question, tokenizer); },
+        [head](const auto& output) { return head.logit(output); },
+        head.higher_is_better,
+        [head](std::size_t count, std::size_t gold) { return head.samples(count, gold); },
+        [head](auto group, const auto& loss) { return head.loss(group, loss); }};
+    if constexpr (requires { head.shares_longest_probe; })
+      erased.shares_longest_probe = head.shares_longest_probe;
+    return erased;
   }
 };
 
@@ -8632,17 +10951,33 @@ struct Discriminator {
 // The blank holds one mask for each piece o_j of the option, and q_j is the softmax over the whole vocabulary
 // at mask j. Options of equal length share one pass.
 //
-//     logit = Σ_j ln q_j(o_j)                 L = -mean_j ln q_j(gold_j)
+//     logit = s(o) = Σ_j ln q_j(o_j)
+//
+// Wang et al. train on the gold option alone, and PET on all options, from one pass with the longest one's
+// masks:
+//
+//     L = -mean_j ln q_j(gold_j)              L = Σ_(o ≠ gold) max(0, 1 - s(gold) + s(o))
+//
+// Where every option is one piece, PET takes the cross-entropy over the options in place of that hinge.
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 namespace legere {
 
 struct MaskedLm {
+  enum class Objective : std::uint8_t { gold, all_options };
+  static constexpr std::array objective_names{"gold", "all-options"};
+
+  Objective objective = Objective::gold;
+
   static constexpr std::string_view name = "masked-lm";
   static constexpr Decision decision = Decision::multi_class;
   static constexpr bool higher_is_better = true;
+  static constexpr bool shares_longest_probe = true;
+
+  Json record() const { return {{"objective", json_of(objective_names, objective)}}; }
 
   static nn::Chain network(nn::ParameterTable& table, const nn::Architecture& a) {
     const nn::MaskedLmLayout& names = a.masked_lm;
@@ -8682,11 +11017,18 @@ struct MaskedLm {
     return sum;
   }
 
-  /// The other options play no part in training.
-  static std::vector<OptionGroup> samples(std::size_t /*count*/, std::size_t gold) { return {{gold}}; }
+  std::vector<OptionGroup> samples(std::size_t count, std::size_t gold) const {
+    return {objective == Objective::gold ? OptionGroup{gold} : all_options(count)};
+  }
 
-  static double loss(std::span<const OptionOutput> group, const LossFunction& judge) {
-    const auto& [logits, pieces, gold] = group.front();
+  double loss(std::span<const OptionOutput> group, const LossFunction& judge) const {
+    return objective == Objective::gold ? loss_over_vocabulary(group.front(), judge)
+                                        : loss_over_options(group, judge);
+  }
+
+ private:
+  static double loss_over_vocabulary(const OptionOutput& output, const LossFunction& judge) {
+    const auto& [logits, pieces, gold] = output;
     const auto count = static_cast<double>(pieces.size());
     std::vector<double> gradient(logits.width);
     double total = 0;
@@ -8697,10 +11039,88 @@ struct MaskedLm {
     }
     return total / count;
   }
+
+  static double hinge(std::span<const double> scores, std::size_t gold, std::span<double> gradient) {
+    double total = 0;
+    for (std::size_t option = 0; option < scores.size(); ++option) {
+      const double shortfall = 1 - scores[gold] + scores[option];
+      if (option == gold || shortfall <= 0) continue;
+      total += shortfall;
+      gradient[option] += 1;
+      gradient[gold] -= 1;
+    }
+    return total;
+  }
+
+  static double loss_over_options(std::span<const OptionOutput> group, const LossFunction& judge) {
+    std::vector<double> scores(group.size());
+    std::ranges::transform(group, scores.begin(), logit);
+    std::vector<double> d_scores(group.size());
+    const bool single_pieces =
+        std::ranges::all_of(group, [](const auto& output) { return output.pieces.size() == 1; });
+    const double value = (single_pieces ? judge : LossFunction(hinge))(scores, gold_among(group), d_scores);
+
+    // The slope of ln q_j(o_j) in the logits of mask j is one_hot(o_j) - q_j.
+    for (std::size_t option = 0; option < group.size(); ++option) {
+      const auto& [logits, pieces, gold] = group[option];
+      for (std::size_t j = 0; j < pieces.size(); ++j) {
+        logits.gradient_at(j, pieces[j]) += d_scores[option];
+        for (std::size_t word = 0; word < logits.width; ++word)
+          logits.gradient_at(j, word) -= d_scores[option] * std::exp(logits.log_probability(j, word));
+      }
+    }
+    return value;
+  }
 };
 
 }  // namespace legere
 #endif  // LEGERE_HEADS_MASKED_LM_HPP
+
+// ==== legere/heads/ranker.hpp
+#ifndef LEGERE_HEADS_RANKER_HPP
+#define LEGERE_HEADS_RANKER_HPP
+// Ranking the options, as in multiple choice (the baseline "ELECTRA Rank" of Wang et al. 2021, section 3.1).
+// Each option is written into the blank, and a new linear layer scores the sequence's first token.
+//
+//     logit_o = w · H_0([question with option o; passage]) + b          L = -ln softmax(logits)[gold]
+
+#include <algorithm>
+#include <vector>
+
+namespace legere {
+
+struct Ranker {
+  static constexpr std::string_view name = "ranker";
+  static constexpr Decision decision = Decision::multi_class;
+  static constexpr bool higher_is_better = true;
+
+  /// Not "classifier": transformers' multiple-choice head of that name has a further layer below it.
+  static nn::Chain network(nn::ParameterTable& table, const nn::Architecture& a) {
+    return nn::Chain().add(nn::Linear(table, {"ranker"}, a.shape.hidden, 1).as_logits());
+  }
+
+  static std::string transformers_class(const nn::Architecture& /*unused*/) { return "Model"; }
+
+  static Probe probe(const FilledQuestion& question, const Tokenizer& /*unused*/) { return {question.ids}; }
+
+  static double logit(const OptionOutput& output) { return output.logits.values[0]; }
+
+  static std::vector<OptionGroup> samples(std::size_t count, std::size_t /*gold*/) {
+    return {all_options(count)};
+  }
+
+  static double loss(std::span<const OptionOutput> group, const LossFunction& judge) {
+    std::vector<double> logits(group.size());
+    std::ranges::transform(group, logits.begin(), logit);
+    std::vector<double> gradient(group.size());
+    const double value = judge(logits, gold_among(group), gradient);
+    for (std::size_t i = 0; i < group.size(); ++i) group[i].logits.gradient_at(0, 0) += gradient[i];
+    return value;
+  }
+};
+
+}  // namespace legere
+#endif  // LEGERE_HEADS_RANKER_HPP
 
 // ==== legere/heads/span.hpp
 #ifndef LEGERE_HEADS_SPAN_HPP
@@ -8734,6 +11154,55 @@ struct Span {
 
 }  // namespace legere
 #endif  // LEGERE_HEADS_SPAN_HPP
+
+// ==== legere/task/o2u_settings.hpp
+#ifndef LEGERE_TASK_O2U_SETTINGS_HPP
+#define LEGERE_TASK_O2U_SETTINGS_HPP
+// The settings of O2U (Huang et al. 2019), which a long-input policy hands to training. See train/o2u.hpp.
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+namespace legere {
+
+struct O2u {
+  /// The samples that may be dropped.
+  enum class Candidates : std::uint8_t {
+    fragments,  ///< Those that call one fragment of several right; each question keeps its least suspect one.
+    all,        ///< Any, for data whose labels themselves are noisy.
+  };
+  static constexpr std::array candidates_names{"fragments", "all"};
+
+  double max_rate = 5e-5;
+  double min_rate = 1e-6;
+  int cycle_epochs = 5;
+  int cycles = 1;
+  double drop = 0.1;  ///< A share of the candidates.
+  Candidates candidates = Candidates::fragments;
+  std::optional<int> batch_size{};  ///< In the cycles. Half of the run's own.
+
+  void check() const {
+    require(0 <= min_rate && min_rate <= max_rate,
+            "O2U's rates must not be negative, nor the least above the most");
+    require(cycle_epochs >= 1 && cycles >= 1 && batch_size.value_or(1) >= 1,
+            "O2U's cycles, their epochs and their batch size must each be at least 1");
+    require(drop >= 0 && drop < 1, "the share that O2U drops must be at least 0 and below 1, not ", drop);
+  }
+
+  Json record() const {
+    return {{"max_rate", max_rate},
+            {"min_rate", min_rate},
+            {"cycle_epochs", cycle_epochs},
+            {"cycles", cycles},
+            {"drop", drop},
+            {"candidates", json_of(candidates_names, candidates)},
+            {"batch_size", json_of(batch_size)}};
+  }
+};
+
+}  // namespace legere
+#endif  // LEGERE_TASK_O2U_SETTINGS_HPP
 
 // ==== legere/task/windows.hpp
 #ifndef LEGERE_TASK_WINDOWS_HPP
@@ -8774,7 +11243,7 @@ class LengthBudget {
  public:
   LengthBudget(int max_length, int overlap, Index model_limit, const PairTemplate& frame)
       : max_length_(max_length), overlap_(overlap) {
-    const Index controls = std::ssize(frame.prefix) + std::ssize(frame.middle) + std::ssize(frame.suffix);
+    const auto controls = static_cast<Index>(Sequence::control_tokens(frame));
     const Index shortest = controls + 8;
     require(max_length >= shortest && max_length <= model_limit, "the maximum length must be from ", shortest,
             " to ", model_limit, " tokens for this model, not ", max_length);
@@ -8820,8 +11289,10 @@ namespace legere {
 /// A policy may also have these members:
 ///   only        the one Task that it serves
 ///   max_length  tokens in a sequence; if unset, the saved model's, or else 512 or the model's limit
-///   overlap     tokens that neighbouring windows share; if unset, the saved model's, or else the task's
-///   default
+///   overlap     tokens that neighbouring windows share; if unset, the saved model's, or else the default
+/// and, for cloze, one of these in place of keeping the best window:
+///   fusion(table, architecture)  a Chain from the rows `read` of a Batch to its rows `fused`
+///   o2u                          an O2u: training labels every window, and filters the labels
 template <class T>
 concept LongInput = Named<T> && requires(const T& policy, const Passage& passage) {
   { policy.windows(passage) } -> std::same_as<std::vector<TokenRange>>;
@@ -8833,6 +11304,8 @@ struct AnyLongInput {
   std::optional<int> max_length{};
   std::optional<int> overlap{};
   std::function<std::vector<TokenRange>(const Passage&)> windows{};
+  nn::HeadBuilder fusion{};
+  std::optional<O2u> o2u{};
 
   template <LongInput L>
   static AnyLongInput of(const L& policy) {
@@ -8840,6 +11313,14 @@ struct AnyLongInput {
     if constexpr (requires { policy.only; }) erased.only = policy.only;
     if constexpr (requires { policy.max_length; }) erased.max_length = policy.max_length;
     if constexpr (requires { policy.overlap; }) erased.overlap = policy.overlap;
+    if constexpr (requires { policy.o2u; }) erased.o2u = policy.o2u;
+    if constexpr (std::is_same_v<L, AnyLongInput>) {
+      erased.fusion = policy.fusion;
+    } else if constexpr (requires { &L::fusion; }) {
+      erased.fusion = [policy](auto& table, const auto& architecture) {
+        return policy.fusion(table, architecture);
+      };
+    }
     erased.windows = [policy](const Passage& passage) {
       std::vector<TokenRange> windows = policy.windows(passage);
       const auto fits = [&](TokenRange w) {
@@ -8855,6 +11336,31 @@ struct AnyLongInput {
 
 }  // namespace legere
 #endif  // LEGERE_LONG_INPUT_LONG_INPUT_HPP
+
+// ==== legere/long_input/auto_denoise.hpp
+#ifndef LEGERE_LONG_INPUT_AUTO_DENOISE_HPP
+#define LEGERE_LONG_INPUT_AUTO_DENOISE_HPP
+// Auto denoising (Wang et al. 2021, section 3.2). Every fragment of the passage is a sample with its option's
+// label, which is wrong for the fragments that lack the evidence. O2U finds and drops the worst of those, and
+// the paper trains on the rest with the BiTempered loss. Prediction is as WindowMin's.
+//
+//     logit = min_i D(F([question with the option; fragment i]))          (4)
+
+namespace legere {
+
+struct AutoDenoise {
+  std::optional<int> max_length{};
+  std::optional<int> overlap{};
+  O2u o2u{};
+
+  static constexpr std::string_view name = "auto-denoise";
+  static constexpr Task only = Task::cloze;
+
+  static std::vector<TokenRange> windows(const Passage& passage) { return covering_windows(passage); }
+};
+
+}  // namespace legere
+#endif  // LEGERE_LONG_INPUT_AUTO_DENOISE_HPP
 
 // ==== legere/long_input/truncate.hpp
 #ifndef LEGERE_LONG_INPUT_TRUNCATE_HPP
@@ -8877,6 +11383,255 @@ struct Truncate {
 
 }  // namespace legere
 #endif  // LEGERE_LONG_INPUT_TRUNCATE_HPP
+
+// ==== legere/long_input/upper_attention.hpp
+#ifndef LEGERE_LONG_INPUT_UPPER_ATTENTION_HPP
+#define LEGERE_LONG_INPUT_UPPER_ATTENTION_HPP
+// Upper attention (Wang et al. 2021, section 3.2): one layer of self-attention, without residual, over the
+// blank's hidden states in the k windows of a passage. The head reads the mean of its k outputs.
+//
+//     H_fuse = mean(A(H_1, ..., H_k))          (5)          [k, hidden] -> [1, hidden], for each row that is
+//     read
+//
+// It starts with W_Q = 0 and W_V = W_O = I, which is exactly the mean of the H_i. Random values would feed a
+// pretrained head noise.
+
+#include <array>
+
+namespace legere {
+namespace nn {
+
+class AttentionAcrossWindows {
+ public:
+  using Cache = Attention::Cache;
+
+  AttentionAcrossWindows(ParameterTable& table, const Shape& shape)
+      : attention_(table, shape, "upper_attention.", {"query", "key", "value", "output"}, std::nullopt) {
+    table.set_start("upper_attention.query.weight", Start::zero);
+    table.set_start("upper_attention.value.weight", Start::identity);
+    table.set_start("upper_attention.output.weight", Start::identity);
+  }
+
+  Rows forward(Pass& pass, Rows x, Cache& cache) const {
+    const Batch& batch = pass.batch();
+    const Rows across{pass.like(x.values), &batch.across};
+    pass.device().gather(std::array{Lookup{x.values, batch.across_rows}}, across.values);
+    const Rows attended = attention_.forward(pass, across, across, cache);
+    const Tensor y = pass.activations(batch.across.segments.count(), x.values.columns);
+    pass.device().mean_rows(attended.values, batch.across.segments, y);
+    return {y, &batch.fused};
+  }
+
+  Tensor backward(Pass& pass, Tensor d_y, const Cache& cache) const {
+    const Batch& batch = pass.batch();
+    const Tensor d_attended = pass.like(cache.output.y);
+    const Tensor d_across = pass.like(d_attended);
+    const Tensor d_x = pass.like(d_attended);
+    pass.device().zero(d_across);
+    pass.device().zero(d_x);
+    pass.device().mean_rows_backward(d_y, batch.across.segments, d_attended);
+    attention_.backward(pass, d_attended, cache, d_across, d_across);
+    pass.device().scatter_add(d_across, {d_x, batch.across_rows});
+    return d_x;
+  }
+
+ private:
+  Attention attention_;
+};
+
+}  // namespace nn
+
+struct UpperAttention {
+  std::optional<int> max_length{};
+  std::optional<int> overlap{};
+
+  static constexpr std::string_view name = "upper-attention";
+  static constexpr Task only = Task::cloze;
+
+  static std::vector<TokenRange> windows(const Passage& passage) { return covering_windows(passage); }
+
+  static nn::Chain fusion(nn::ParameterTable& table, const nn::Architecture& a) {
+    return nn::Chain().add(nn::AttentionAcrossWindows(table, a.shape));
+  }
+};
+
+}  // namespace legere
+#endif  // LEGERE_LONG_INPUT_UPPER_ATTENTION_HPP
+
+// ==== legere/losses/loss.hpp
+#ifndef LEGERE_LOSSES_LOSS_HPP
+#define LEGERE_LOSSES_LOSS_HPP
+// The loss axis. A loss judges one classification, on the host, and gives value and gradient in one call.
+
+#include <concepts>
+#include <optional>
+#include <span>
+#include <string>
+
+namespace legere {
+
+/// A loss may also have a member `only`, the one Decision that it serves.
+template <class T>
+concept Loss = Named<T> && requires(const T& loss, std::span<const double> logits, std::size_t target,
+                                    std::span<double> gradient) {
+  { loss.evaluate(logits, target, gradient) } -> std::convertible_to<double>;
+};
+
+struct AnyLoss {
+  std::string name{};
+  std::optional<Decision> only{};
+  LossFunction evaluate{};
+  Json recorded = Json::object();
+
+  template <Loss L>
+  static AnyLoss of(const L& loss) {
+    AnyLoss erased{.name = std::string(loss.name),
+                   .evaluate = [loss](auto logits, std::size_t target,
+                                      auto gradient) { return loss.evaluate(logits, target, gradient); },
+                   .recorded = record_of(loss)};
+    if constexpr (requires { loss.only; }) erased.only = loss.only;
+    return erased;
+  }
+};
+
+}  // namespace legere
+#endif  // LEGERE_LOSSES_LOSS_HPP
+
+// ==== legere/losses/bi_tempered.hpp
+#ifndef LEGERE_LOSSES_BI_TEMPERED_HPP
+#define LEGERE_LOSSES_BI_TEMPERED_HPP
+// The bi-tempered logistic loss (Amid et al. 2019), with the settings of Wang et al. 2021, section 4.2.
+// t1 < 1 bounds the loss of a wrong label, and t2 > 1 gives the softmax heavier tails.
+//
+//     log_t x = (x^(1-t) - 1) / (1 - t)          exp_t x = max(0, 1 + (1 - t) x)^(1 / (1-t))
+//     p_i = exp_t2(a_i - c),  with c such that Σ p = 1
+//     L = Σ_i y_i (log_t1 y_i - log_t1 p_i) - (y_i^(2-t1) - p_i^(2-t1)) / (2 - t1)
+//     ∂L/∂a_i = δ_i - e_i Σ δ,          δ_i = (p_i - y_i) p_i^(t2-t1),          e_i = p_i^t2 / Σ p^t2
+//
+// At t1 = t2 = 1 it is the Kullback-Leibler divergence.
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <optional>
+#include <vector>
+
+namespace legere {
+
+struct BiTempered {
+  double t1 = 0.9;
+  double t2 = 1.5;
+  /// The share of the label that the wrong classes divide. A binary label becomes 0.9 or 0.1.
+  double label_smoothing = 0.1;
+  /// Of the authors' search for c, who stop at 5. Unset, c is exact.
+  std::optional<int> iterations{};
+
+  static constexpr std::string_view name = "bi-tempered";
+
+  Json record() const {
+    return {
+        {"t1", t1}, {"t2", t2}, {"label_smoothing", label_smoothing}, {"iterations", json_of(iterations)}};
+  }
+
+  void check() const {
+    require(t1 >= 0 && t1 <= 1 && t2 > 0 && std::isfinite(t2),
+            "the bi-tempered loss needs t1 from 0 to 1 and a positive t2, not ", t1, " and ", t2);
+    require(t1 < 1 || t2 >= 1, "with t2 below 1 a probability can be 0, so t1 must be below 1 too");
+    require(label_smoothing >= 0 && label_smoothing < 0.5,
+            "label smoothing must be at least 0 and below 0.5, not ", label_smoothing);
+    require(iterations.value_or(1) >= 1, "the bi-tempered loss needs at least 1 iteration");
+  }
+
+  double evaluate(std::span<const double> logits, std::size_t target, std::span<double> gradient) const {
+    const auto others = static_cast<double>(logits.size() - 1);
+    std::vector<double> labels(logits.size(), others > 0 ? label_smoothing / others : 0);
+    labels[target] = others > 0 ? 1 - label_smoothing : 1;
+    return divergence(logits, labels, gradient);
+  }
+
+  /// The loss for any distribution of labels, as it is given.
+  double divergence(std::span<const double> logits, std::span<const double> labels,
+                    std::span<double> gradient) const {
+    check();
+    const std::vector<double> log_p = log_probabilities(logits);
+    double loss = 0;
+    double sum_of_deltas = 0;
+    double sum_of_escorts = 0;
+    for (std::size_t i = 0; i < logits.size(); ++i) {
+      const double y = labels[i];
+      if (y > 0) loss += y * (log_t(std::log(y), t1) - log_t(log_p[i], t1)) - std::pow(y, 2 - t1) / (2 - t1);
+      loss += std::exp((2 - t1) * log_p[i]) / (2 - t1);
+      gradient[i] = std::isinf(log_p[i]) ? 0 : (std::exp(log_p[i]) - y) * std::exp((t2 - t1) * log_p[i]);
+      sum_of_deltas += gradient[i];
+      sum_of_escorts += std::exp(t2 * log_p[i]);
+    }
+    for (std::size_t i = 0; i < logits.size(); ++i)
+      gradient[i] -= std::exp(t2 * log_p[i]) / sum_of_escorts * sum_of_deltas;
+    return loss;
+  }
+
+  /// ln p. Logarithms keep the loss finite at t2 = 1, where p itself may underflow.
+  std::vector<double> log_probabilities(std::span<const double> logits) const {
+    const double largest = *std::ranges::max_element(logits);
+    std::vector<double> z(logits.begin(), logits.end());
+    for (double& value : z) value -= largest;
+    const double c = !iterations || t2 == 1 ? by_newton(z) : t2 > 1 ? by_fixed_point(z) : by_bisection(z);
+    for (double& value : z) value = log_of_exp_t2(value - c);
+    return z;
+  }
+
+ private:
+  /// log_t x, from ln x.
+  static double log_t(double log_x, double t) {
+    return t == 1 ? log_x : std::expm1((1 - t) * log_x) / (1 - t);
+  }
+
+  double log_of_exp_t2(double x) const {
+    if (t2 == 1) return x;
+    return (1 - t2) * x <= -1 ? -std::numeric_limits<double>::infinity()
+                              : std::log1p((1 - t2) * x) / (1 - t2);
+  }
+
+  /// Σ exp_t2(scale z - c)^power
+  double total(std::span<const double> z, double scale, double c, double power = 1) const {
+    double sum = 0;
+    for (const double value : z) sum += std::exp(power * log_of_exp_t2(scale * value - c));
+    return sum;
+  }
+
+  /// Newton's method on  log_t2 Σp = 0, which is linear in c where the logits are equal. So it needs only
+  /// a few steps over a whole vocabulary, where the authors' searches need dozens or hundreds.
+  double by_newton(std::span<const double> z) const {
+    double c = 0;
+    for (int i = 0; i < 100; ++i) {
+      const double sum = total(z, 1, c);
+      const double step = log_t(std::log(sum), t2) * std::pow(sum, t2) / total(z, 1, c, t2);
+      c += step;
+      if (std::abs(step) <= 1e-10 * (1 + c)) break;
+    }
+    return c;
+  }
+
+  double by_fixed_point(std::span<const double> z) const {
+    double sum = total(z, 1, 0);
+    for (int i = 0; i < *iterations; ++i) sum = total(z, std::pow(sum, 1 - t2), 0);
+    return -log_t(-std::log(sum), t2);
+  }
+
+  double by_bisection(std::span<const double> z) const {
+    const auto in_support = std::ranges::count_if(z, [&](double value) { return value > -1 / (1 - t2); });
+    double low = 0;
+    double high = -log_t(-std::log(in_support), t2);
+    for (int i = 0; i < *iterations; ++i) {
+      const double middle = (low + high) / 2;
+      (total(z, 1, middle) < 1 ? high : low) = middle;
+    }
+    return (low + high) / 2;
+  }
+};
+
+}  // namespace legere
+#endif  // LEGERE_LOSSES_BI_TEMPERED_HPP
 
 // ==== legere/optimizers/optimizer.hpp
 #ifndef LEGERE_OPTIMIZERS_OPTIMIZER_HPP
@@ -8915,6 +11670,11 @@ AdamCoefficients bias_corrected(const Settings& s, const Update& update) {
           .decay = update.decays ? update.learning_rate * s.weight_decay : 0};
 }
 
+template <class Settings>
+Json record_adam_family(const Settings& s) {
+  return {{"beta1", s.beta1}, {"beta2", s.beta2}, {"epsilon", s.epsilon}, {"weight_decay", s.weight_decay}};
+}
+
 /// An optimizer that pulls towards the starting values must also have a member `anchored` that is true. That
 /// costs one more copy of the weights.
 template <class T>
@@ -8926,12 +11686,14 @@ struct AnyOptimizer {
   std::string name{};
   std::function<AdamCoefficients(const Update&)> coefficients{};
   bool anchored = false;
+  Json recorded = Json::object();
 
   template <Optimizer O>
   static AnyOptimizer of(const O& optimizer) {
     AnyOptimizer erased{std::string(optimizer.name),
                         [optimizer](const Update& update) { return optimizer.coefficients(update); }};
     if constexpr (requires { optimizer.anchored; }) erased.anchored = optimizer.anchored;
+    erased.recorded = record_of(optimizer);
     return erased;
   }
 };
@@ -8952,6 +11714,7 @@ struct AnyOptimizer {
 // A new tensor has nothing to recall, so its λ is 1.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <optional>
 
@@ -8960,6 +11723,7 @@ namespace legere {
 struct RecAdam {
   ///     sigmoid: λ = 1 / (1 + exp(-k (t - t0)))      linear: λ = min(1, t / t0)      constant: λ = 1
   enum class Annealing : std::uint8_t { sigmoid, linear, constant };
+  static constexpr std::array annealing_names{"sigmoid", "linear", "constant"};
 
   double beta1 = 0.9;
   double beta2 = 0.999;
@@ -8974,6 +11738,15 @@ struct RecAdam {
 
   static constexpr std::string_view name = "recadam";
   static constexpr bool anchored = true;
+
+  Json record() const {
+    Json settings = record_adam_family(*this);
+    settings.update({{"gamma", gamma},
+                     {"annealing", json_of(annealing_names, annealing)},
+                     {"t0", json_of(t0)},
+                     {"k", json_of(k)}});
+    return settings;
+  }
 
   double task_weight(const Update& update) const {
     if (!update.pretrained || annealing == Annealing::constant) return 1;
@@ -9166,7 +11939,7 @@ struct Math {
     }
   }
 
- private:
+ protected:
   /// Horner's rule, lowest coefficient first.
   template <class... Higher>
   static V polynomial([[maybe_unused]] const V& x, double lowest, Higher... higher) {
@@ -9395,6 +12168,17 @@ inline Buffer allocate(Index bytes) {
   return {memory, [](void* owned) { std::free(owned); }};
 }
 
+/// Starts to bring a few rows into the cache, where their stride would keep the processor from doing so
+/// itself.
+inline void prefetch(Tensor rows) {
+  const Index bytes = rows.columns * size_of(rows.type);
+  for (Index row = 0; row < rows.rows; ++row) {
+    const auto* first = static_cast<const std::byte*>(rows.row_range(row, 1).data);
+    for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(first + at);
+  }
+  asm volatile("");  // GCC takes a function of nothing but prefetches for one without effect.
+}
+
 template <class From, class To>
 void convert_row(const From* from, To* to, Index count) {
 #pragma omp simd
@@ -9468,12 +12252,13 @@ void sum_into_rows(int threads, Tensor y, const AddTerms& add_terms) {
 
 template <class T>
 void gather(int threads, std::span<const Lookup> lookups, Tensor y) {
+  using Narrowest = std::conditional_t<std::is_same_v<T, double>, double, Bfloat16>;
   sum_into_rows<T>(threads, y, [&](Index row, RealOf<T>* sum) {
     for (const Lookup& lookup : lookups) {
       const Index index = index_at(lookup.indices, row);
       require(index >= 0 && index < lookup.table.rows, "gather: no row ", index, " in a table of ",
               lookup.table.rows);
-      with_element_type<T>(lookup.table.type, [&]<class Entry>(Entry) {
+      with_element_type<Narrowest>(lookup.table.type, [&]<class Entry>(Entry) {
         add_row(lookup.table.row<Entry>(index), sum, y.columns);
       });
     }
@@ -9532,6 +12317,84 @@ void mean_rows_backward(int threads, Tensor d_y, const Segments& segments, Tenso
 }  // namespace legere::cpu
 #endif  // LEGERE_BACKEND_CPU_ROWS_HPP
 
+// ==== legere/backend/cpu/shuffle.hpp
+#ifndef LEGERE_BACKEND_CPU_SHUFFLE_HPP
+#define LEGERE_BACKEND_CPU_SHUFFLE_HPP
+// Moving values between the lanes of vectors: butterflies, and the transpose of a matrix.
+
+#include <array>
+#include <bit>
+#include <type_traits>
+#include <utility>
+
+namespace legere::cpu {
+
+/// Lane i of the result is lane Source(i) of `a` and `b` laid end to end.
+template <auto Source, class Real>
+[[gnu::always_inline]] inline xsimd::batch<Real> shuffled(const xsimd::batch<Real>& a,
+                                                          const xsimd::batch<Real>& b) {
+  // NOLINTNEXTLINE(modernize-use-using): GCC ignores the attribute on a dependent alias.
+  typedef Real Native __attribute__((vector_size(sizeof(xsimd::batch<Real>))));
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return std::bit_cast<xsimd::batch<Real>>(
+        __builtin_shufflevector(std::bit_cast<Native>(a), std::bit_cast<Native>(b), Source(Lane)...));
+  }(std::make_integer_sequence<int, lanes<Real>>{});
+}
+
+template <int Distance, int Lanes>
+struct LanePairs {
+  static constexpr int partner(int lane) { return lane ^ Distance; }
+  static constexpr int lower_of_both(int lane) {
+    return (lane & Distance) == 0 ? lane : Lanes + lane - Distance;
+  }
+  static constexpr int upper_of_both(int lane) { return lower_of_both(lane) + Distance; }
+  static constexpr int upper_from_second(int lane) { return (lane & Distance) == 0 ? lane : Lanes + lane; }
+};
+
+/// Calls `body(LanePairs{}, distance)` for the distances 1, 2, 4 and so on, up to half a vector.
+template <class Real, int Distance = 1, class Body>
+[[gnu::always_inline]] inline void for_lane_pairs(const Body& body) {
+  if constexpr (Distance < lanes<Real>) {
+    body(LanePairs<Distance, lanes<Real>>{}, Distance);
+    for_lane_pairs<Real, 2 * Distance>(body);
+  }
+}
+
+/// to = (factor * from)ᵀ, on the calling thread.
+template <class T>
+[[gnu::flatten]] void transpose(Tensor from, Tensor to, RealOf<T> factor = 1) {
+  using Real = RealOf<T>;
+  constexpr Index side = lanes<T>;
+  const Index whole_rows = from.rows - from.rows % side;
+  const Index whole_columns = from.columns - from.columns % side;
+  for (Index left = 0; left < whole_columns; left += side) {
+    for (Index top = 0; top < whole_rows; top += side) {
+      std::array<Vector<T>, side> square;
+#pragma GCC unroll 16
+      for (Index i = 0; i < side; ++i)
+        square[i] = load_vector(from.row<T>(top + i) + left) * Vector<T>(factor);
+      for_lane_pairs<Real>([&]<class Pairs>(Pairs, int distance) {
+#pragma GCC unroll 16
+        for (Index i = 0; i < side; ++i) {
+          if ((i & distance) != 0) continue;
+          const Vector<T> lower = shuffled<Pairs::lower_of_both>(square[i], square[i + distance]);
+          square[i + distance] = shuffled<Pairs::upper_of_both>(square[i], square[i + distance]);
+          square[i] = lower;
+        }
+      });
+#pragma GCC unroll 16
+      for (Index i = 0; i < side; ++i) store_vector(to.row<Real>(left + i) + top, square[i]);
+    }
+  }
+  for (Index row = 0; row < from.rows; ++row) {
+    for (Index column = row < whole_rows ? whole_columns : 0; column < from.columns; ++column)
+      to.row<Real>(column)[row] = factor * convert<Real>(from.row<T>(row)[column]);
+  }
+}
+
+}  // namespace legere::cpu
+#endif  // LEGERE_BACKEND_CPU_SHUFFLE_HPP
+
 // ==== legere/backend/cpu/small_product.hpp
 #ifndef LEGERE_BACKEND_CPU_SMALL_PRODUCT_HPP
 #define LEGERE_BACKEND_CPU_SMALL_PRODUCT_HPP
@@ -9558,10 +12421,26 @@ struct Strided {
   }
 };
 
-/// One block of c, held in registers. Six rows of two vectors leave four of AVX2's sixteen for operands.
+/// Six rows of two vectors leave four of AVX2's sixteen registers for operands.
+inline constexpr int block_rows = 6;
+
+/// Covers the rows with blocks, and calls `body(height as a constant, first row)` on each.
+template <class Body>
+void for_row_blocks(Index rows, const Body& body) {
+  Index row = 0;
+  const auto take = [&](auto height) {
+    for (; row + height() <= rows; row += height()) body(height, row);
+  };
+  take(std::integral_constant<int, block_rows>{});
+  take(std::integral_constant<int, 4>{});
+  take(std::integral_constant<int, 2>{});
+  take(std::integral_constant<int, 1>{});
+}
+
+/// One block of c, held in registers.
 template <int Rows, class Real>
-void multiply_block(Strided<Real> a, const Real* b, Index b_stride, Real* c, Index c_stride, Index depth,
-                    bool add) {
+[[gnu::always_inline]] inline void multiply_block(Strided<Real> a, const Real* b, Index b_stride, Real* c,
+                                                  Index c_stride, Index depth, bool add) {
   using V = Vector<Real>;
   V left[Rows];   // NOLINT(modernize-avoid-c-arrays)
   V right[Rows];  // NOLINT(modernize-avoid-c-arrays)
@@ -9571,7 +12450,7 @@ void multiply_block(Strided<Real> a, const Real* b, Index b_stride, Real* c, Ind
     right[r] = add ? load_vector(c + r * c_stride + lanes<Real>) : V(0);
   }
   const Real* column = a.data;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (Index k = 0; k < depth; ++k, column += a.column_step, b += b_stride) {
     const V b_left = load_vector(b);
     const V b_right = load_vector(b + lanes<Real>);
@@ -9595,19 +12474,12 @@ void small_product(Strided<Real> a, Tensor b, Tensor c, bool add) {
   constexpr Index depth_at_once = 64;  // Keeps the slice of b in the first cache.
   for (Index k = 0; k < b.rows; k += depth_at_once) {
     const Index depth = std::min(depth_at_once, b.rows - k);
-    Index row = 0;
-    const auto take_rows = [&]<int Rows>(std::integral_constant<int, Rows>) {
-      for (; row + Rows <= c.rows; row += Rows) {
-        for (Index column = 0; column < c.columns; column += panel_width<Real>) {
-          multiply_block<Rows>(a.from(row, k), b.row<Real>(k) + column, b.stride, c.row<Real>(row) + column,
+    for_row_blocks(c.rows, [&](auto rows, Index row) {
+      for (Index column = 0; column < c.columns; column += panel_width<Real>) {
+        multiply_block<rows()>(a.from(row, k), b.row<Real>(k) + column, b.stride, c.row<Real>(row) + column,
                                c.stride, depth, add || k > 0);
-        }
       }
-    };
-    take_rows(std::integral_constant<int, 6>{});
-    take_rows(std::integral_constant<int, 4>{});
-    take_rows(std::integral_constant<int, 2>{});
-    take_rows(std::integral_constant<int, 1>{});
+    });
   }
 }
 
@@ -9617,16 +12489,14 @@ void small_product(Strided<Real> a, Tensor b, Tensor c, bool add) {
 // ==== legere/backend/cpu/attention.hpp
 #ifndef LEGERE_BACKEND_CPU_ATTENTION_HPP
 #define LEGERE_BACKEND_CPU_ATTENTION_HPP
-// Ragged attention, forward and backward. A task is one head of one sequence, and works through its queries
+// Ragged attention, and its forward pass. A task is one head of one sequence, and works through its queries
 // in blocks, so the score matrix never leaves the core's cache and is never stored.
 //
 // Scores are held transposed, [keys, queries]. A vector then spans queries: the softmax needs no sums across
 // lanes, and any number of keys needs no mask. With Q scaled by 1 / sqrt(head size) and M the dropout
 // factors:
 //
-//     Pᵀ = softmax(K Qᵀ)           Yᵀ = Vᵀ (Pᵀ ∘ M)
-//     dV = (Pᵀ ∘ M) dY             dSᵀ = Pᵀ ∘ ((V dYᵀ) ∘ M - δ),  δ = the row sums of dY ∘ Y
-//     dK = dSᵀ Q                   dQᵀ = Kᵀ dSᵀ / sqrt(head size)
+//     Pᵀ = softmax(K Qᵀ)           Y = (Pᵀ ∘ M)ᵀ V
 
 #include <algorithm>
 #include <array>
@@ -9649,10 +12519,14 @@ class AttentionWorker {
         size_(a_.q.columns / a_.heads),
         padded_size_(round_up(size_, panel_width<Real>)),
         scale_(1 / std::sqrt(static_cast<Real>(size_))),
-        keys_(a_.keys.longest, size_),
-        values_(a_.keys.longest, size_),
+        keys_(a_.keys.longest, padded_size_),
+        values_(a_.keys.longest, padded_size_),
         scores_(a_.keys.longest, block),
-        transposed_(size_, block) {
+        transposed_(size_, block),
+        padded_(block, padded_size_) {
+    if (size_ < padded_size_) {
+      for (auto* matrix : {&keys_, &values_, &padded_}) zero(matrix->view());
+    }
     factors_.fill(1);
   }
 
@@ -9663,8 +12537,8 @@ class AttentionWorker {
     head_ = task % a_.heads;
     first_key_ = index_at(a_.keys.offsets, sequence);
     key_count_ = index_at(a_.keys.offsets, sequence + 1) - first_key_;
-    copy(own_keys(a_.k), keys_.view().row_range(0, key_count_));
-    copy(own_keys(a_.v), values_.view().row_range(0, key_count_));
+    widen(own_keys(a_.k), filled(keys_));
+    widen(own_keys(a_.v), filled(values_));
 
     const Index end = index_at(a_.queries.offsets, sequence + 1);
     for (first_query_ = index_at(a_.queries.offsets, sequence); first_query_ < end; first_query_ += block) {
@@ -9676,8 +12550,19 @@ class AttentionWorker {
           query_keys_[i] = a_.dropout.row_key(identities[i], static_cast<std::uint32_t>(head_));
         }
       }
+      prefetch(own_queries(a_.q));
       key_products(keys_, a_.q, scale_, scores_);
       visit();
+    }
+  }
+
+  /// A head's rows are short and far apart: too short for a call to memcpy, and too far to arrive unasked.
+  static void widen(Tensor from, Tensor to) {
+    constexpr Index ahead = 8;
+    for (Index row = 0; row < from.rows; ++row) {
+      if (row + ahead < from.rows) prefetch(from.row_range(row + ahead, 1));
+      for_lanes<T>(from.columns,
+                   [in = from.row<T>(row), out = to.row<Real>(row)](Lanes at) { at.put(out, at.of(in)); });
     }
   }
 
@@ -9687,6 +12572,10 @@ class AttentionWorker {
   Tensor own_queries(Tensor t) const {
     return t.row_range(first_query_, query_count_).column_range(head_ * size_, size_);
   }
+  /// The part in use of a [keys, padded head size] matrix.
+  Tensor filled(Scratch<Real>& matrix) const {
+    return matrix.view().row_range(0, key_count_).column_range(0, size_);
+  }
   /// The part in use of a [keys, block] matrix.
   Tensor used(Scratch<Real>& matrix) const {
     return matrix.view().row_range(0, key_count_).column_range(0, width_);
@@ -9694,26 +12583,21 @@ class AttentionWorker {
 
   /// out [keys, queries] = per_key (factor * per_query)ᵀ
   void key_products(Scratch<Real>& per_key, Tensor per_query, Real factor, Scratch<Real>& out) {
-    const Tensor from = own_queries(per_query);
     const Tensor to = transposed_.view().column_range(0, width_);
     if (query_count_ < width_) zero(to);
-    for (Index query = 0; query < from.rows; ++query) {
-      for (Index i = 0; i < from.columns; ++i)
-        to.row<Real>(i)[query] = factor * convert<Real>(from.row<T>(query)[i]);
-    }
-    small_product<Real>({per_key[0], size_, 1}, to, used(out), false);
+    transpose<T>(own_queries(per_query), to, factor);
+    small_product<Real>({per_key[0], padded_size_, 1}, to, used(out), false);
   }
 
   /// per_query = factors ∘ (weightsᵀ per_key), where weights is [keys, queries].
   void sum_over_keys(Scratch<Real>& weights, Scratch<Real>& per_key, const PerQuery& factors,
                      Tensor per_query) {
-    const Tensor from = transposed_.view().column_range(0, width_);
     const Tensor to = own_queries(per_query);
-    small_product<Real>({per_key[0], 1, size_}, used(weights), from, false);
+    small_product<Real>({weights[0], 1, block}, per_key.view().row_range(0, key_count_),
+                        padded_.view().row_range(0, query_count_), false);
     for (Index query = 0; query < to.rows; ++query) {
-      const Real factor = factors[query];
-      for (Index i = 0; i < to.columns; ++i)
-        to.row<T>(query)[i] = convert<T>(factor * from.row<Real>(i)[query]);
+      for_lanes<T>(size_, [from = padded_[query], out = to.row<T>(query),
+                           factor = V(factors[query])](Lanes at) { at.put(out, at.of(from) * factor); });
     }
   }
 
@@ -9732,7 +12616,7 @@ class AttentionWorker {
   Index size_;
   Index padded_size_;
   Real scale_;
-  Scratch<Real> keys_, values_, scores_, transposed_;
+  Scratch<Real> keys_, values_, scores_, transposed_, padded_;
   Index head_ = 0, first_key_ = 0, key_count_ = 0, first_query_ = 0, query_count_ = 0, width_ = 0;
 
  private:
@@ -9752,23 +12636,42 @@ class AttentionForward : AttentionWorker<T> {
  private:
   using Real = RealOf<T>;
   using PerQuery = typename AttentionWorker<T>::PerQuery;
+  using AttentionWorker<T>::block;
 
+  /// A panel of queries at a time, so that its maxima and sums stay in registers.
   [[gnu::flatten]] void exponentiate(PerQuery& maxima, PerQuery& sums) {
+    using V = Vector<T>;
     const Tensor scores = this->used(this->scores_);
-    maxima.fill(-std::numeric_limits<Real>::infinity());
-    for (Index key = 0; key < scores.rows; ++key) {
-      for (Index i = 0; i < scores.columns; i += lanes<T>) {
-        store_vector(&maxima[i], xsimd::max(load_vector(&maxima[i]), load_vector(scores.row<Real>(key) + i)));
+    for (Index left = 0; left < scores.columns; left += panel_width<Real>) {
+      const Index right = left + lanes<T>;
+      Real* const end = scores.row<Real>(scores.rows);
+      V left_max(-std::numeric_limits<Real>::infinity());
+      V right_max = left_max;
+      for (const Real* row = scores.row<Real>(0); row < end; row += block) {
+        left_max = xsimd::max(left_max, load_vector(row + left));
+        right_max = xsimd::max(right_max, load_vector(row + right));
       }
+      V left_sum(0);
+      V right_sum(0);
+      for (Real* row = scores.row<Real>(0); row < end; row += block) {
+        const V left_weight = Math<Real>::exp(load_vector(row + left) - left_max);
+        const V right_weight = Math<Real>::exp(load_vector(row + right) - right_max);
+        left_sum += left_weight;
+        right_sum += right_weight;
+        store_vector(row + left, left_weight);
+        store_vector(row + right, right_weight);
+      }
+      store_vector(&maxima[left], left_max);
+      store_vector(&maxima[right], right_max);
+      store_vector(&sums[left], left_sum);
+      store_vector(&sums[right], right_sum);
     }
+    if (!this->a_.dropout.enabled()) return;
     for (Index key = 0; key < scores.rows; ++key) {
       Real* row = scores.row<Real>(key);
       const Real* factors = this->factors_of(key);
-      for (Index i = 0; i < scores.columns; i += lanes<T>) {
-        const Vector<T> weight = Math<Real>::exp(load_vector(row + i) - load_vector(&maxima[i]));
-        store_vector(&sums[i], load_vector(&sums[i]) + weight);
-        store_vector(row + i, weight * load_vector(factors + i));
-      }
+      for (Index i = 0; i < scores.columns; i += lanes<T>)
+        store_vector(row + i, load_vector(row + i) * load_vector(factors + i));
     }
   }
 
@@ -9784,6 +12687,28 @@ class AttentionForward : AttentionWorker<T> {
   }
 };
 
+inline Index attention_tasks(const AttentionArguments& a) {
+  require(a.heads > 0 && a.q.columns % a.heads == 0 && a.queries.count() == a.keys.count(),
+          "attention: ", a.heads, " heads of ", a.q.columns, " columns, over ", a.queries.count(), " and ",
+          a.keys.count(), " sequences");
+  require_shape("attention", a.v, a.k.rows, a.q.columns);
+  require_shape("attention", a.y, a.q.rows, a.k.columns);
+  return a.queries.count() * a.heads;
+}
+
+}  // namespace legere::cpu
+#endif  // LEGERE_BACKEND_CPU_ATTENTION_HPP
+
+// ==== legere/backend/cpu/attention_backward.hpp
+#ifndef LEGERE_BACKEND_CPU_ATTENTION_BACKWARD_HPP
+#define LEGERE_BACKEND_CPU_ATTENTION_BACKWARD_HPP
+// The backward pass of attention, which computes the scores again. In the terms of attention.hpp:
+//
+//     dV = (Pᵀ ∘ M) dY             dSᵀ = Pᵀ ∘ ((V dYᵀ) ∘ M - δ),  δ = the row sums of dY ∘ Y
+//     dK = dSᵀ Q                   dQ = dS K / sqrt(head size)
+
+namespace legere::cpu {
+
 template <class T>
 class AttentionBackward : AttentionWorker<T> {
  public:
@@ -9792,20 +12717,14 @@ class AttentionBackward : AttentionWorker<T> {
         d_(gradients),
         d_scores_(arguments.keys.longest, block),
         d_keys_(arguments.keys.longest, this->padded_size_),
-        d_values_(arguments.keys.longest, this->padded_size_),
-        padded_(block, this->padded_size_) {
-    zero(padded_.view());
-  }
+        d_values_(arguments.keys.longest, this->padded_size_) {}
 
   void operator()(Index task) {
     zero(d_keys_.view());
     zero(d_values_.view());
     this->for_blocks(task, [this] { differentiate(); });
-    const auto filled = [this](Scratch<Real>& sums) {
-      return sums.view().row_range(0, this->key_count_).column_range(0, this->size_);
-    };
-    copy(filled(d_keys_), this->own_keys(d_.k));
-    copy(filled(d_values_), this->own_keys(d_.v));
+    copy(this->filled(d_keys_), this->own_keys(d_.k));
+    copy(this->filled(d_values_), this->own_keys(d_.v));
   }
 
  private:
@@ -9843,8 +12762,8 @@ class AttentionBackward : AttentionWorker<T> {
 
   /// per_key += weights per_query, where weights is [keys, queries].
   void sum_over_queries(Scratch<Real>& weights, Tensor per_query, Scratch<Real>& per_key) {
-    const Tensor rows = padded_.view().row_range(0, this->query_count_);
-    copy(this->own_queries(per_query), rows.column_range(0, this->size_));
+    const Tensor rows = this->padded_.view().row_range(0, this->query_count_);
+    this->widen(this->own_queries(per_query), rows.column_range(0, this->size_));
     small_product<Real>({weights[0], block, 1}, rows, per_key.view().row_range(0, this->key_count_), true);
   }
 
@@ -9859,20 +12778,11 @@ class AttentionBackward : AttentionWorker<T> {
   }
 
   AttentionGradients d_;
-  Scratch<Real> d_scores_, d_keys_, d_values_, padded_;
+  Scratch<Real> d_scores_, d_keys_, d_values_;
 };
 
-inline Index attention_tasks(const AttentionArguments& a) {
-  require(a.heads > 0 && a.q.columns % a.heads == 0 && a.queries.count() == a.keys.count(),
-          "attention: ", a.heads, " heads of ", a.q.columns, " columns, over ", a.queries.count(), " and ",
-          a.keys.count(), " sequences");
-  require_shape("attention", a.v, a.k.rows, a.q.columns);
-  require_shape("attention", a.y, a.q.rows, a.k.columns);
-  return a.queries.count() * a.heads;
-}
-
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_ATTENTION_HPP
+#endif  // LEGERE_BACKEND_CPU_ATTENTION_BACKWARD_HPP
 
 // ==== legere/backend/cpu/activation.hpp
 #ifndef LEGERE_BACKEND_CPU_ACTIVATION_HPP
@@ -9950,6 +12860,7 @@ class Multiplier {
   virtual std::string description() const = 0;
   /// Prepares a weight matrix to be the transposed `b` of many products.
   virtual Operand pack(const OwnedTensor& weight) const = 0;
+  virtual Operand pack_unquantized(const OwnedTensor& weight) const { return pack(weight); }
   virtual void multiply(const Product& product) const = 0;
 };
 
@@ -10053,6 +12964,795 @@ class BlasMultiplier final : public Multiplier {
 
 }  // namespace legere::cpu
 #endif  // LEGERE_BACKEND_CPU_BLAS_MULTIPLIER_HPP
+
+// ==== legere/backend/cpu/control_groups.hpp
+#ifndef LEGERE_BACKEND_CPU_CONTROL_GROUPS_HPP
+#define LEGERE_BACKEND_CPU_CONTROL_GROUPS_HPP
+// The Linux control groups that limit this process, as a container or a batch scheduler sets them.
+
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace legere::cpu {
+
+/// The folders of the process's group and of each above it, in version 1 or 2. Some may not exist, since a
+/// container may have its own group mounted as the root.
+inline std::vector<std::filesystem::path> control_groups(std::string_view controller,
+                                                         const std::filesystem::path& root) {
+  std::vector<std::filesystem::path> folders;
+  std::ifstream groups(root / "proc/self/cgroup");
+  std::string id;
+  std::string controllers;
+  for (std::string group; std::getline(groups, id, ':') && std::getline(groups, controllers, ':') &&
+                          std::getline(groups, group);) {
+    const bool unified = controllers.empty();
+    if (!unified && concat(",", controllers, ",").find(concat(",", controller, ",")) == std::string::npos)
+      continue;
+    for (auto path = std::filesystem::path(group).relative_path();; path = path.parent_path()) {
+      folders.push_back(root / "sys/fs/cgroup" / (unified ? "" : controller) / path);
+      if (path.empty()) break;
+    }
+  }
+  return folders;
+}
+
+}  // namespace legere::cpu
+#endif  // LEGERE_BACKEND_CPU_CONTROL_GROUPS_HPP
+
+// ==== legere/backend/cpu/free_memory.hpp
+#ifndef LEGERE_BACKEND_CPU_FREE_MEMORY_HPP
+#define LEGERE_BACKEND_CPU_FREE_MEMORY_HPP
+// How much more memory this process may take: the least that the system, its container and its limits allow.
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+#include <optional>
+#include <string>
+
+namespace legere::cpu {
+
+/// The number after the word `key` in a file of the kernel's; without a key, the file's first.
+inline std::optional<Index> kernel_figure(const std::filesystem::path& file, const std::string& key = "") {
+  std::ifstream in(file);
+  for (std::string word; word != key && in >> word;) continue;
+  Index figure = 0;
+  return in >> figure ? std::optional(figure) : std::nullopt;
+}
+
+/// Cached files do not count as used, since the kernel evicts them before it refuses memory.
+inline std::optional<Index> room_in_cgroup(const std::filesystem::path& group) {
+  const auto room = [&](const char* limit_file, const char* used_key) -> std::optional<Index> {
+    const std::optional<Index> limit = kernel_figure(group / limit_file);
+    if (!limit) return std::nullopt;
+    return *limit - kernel_figure(group / "memory.stat", used_key).value_or(0);
+  };
+  const std::optional<Index> version_2 = room("memory.max", "anon");
+  return version_2 ? version_2 : room("memory.limit_in_bytes", "total_rss");
+}
+
+inline Index free_memory(const std::filesystem::path& root = "/") {
+  Index least = std::numeric_limits<Index>::max();
+  if (const auto kibibytes = kernel_figure(root / "proc/meminfo", "MemAvailable:")) least = *kibibytes << 10;
+  for (const std::filesystem::path& group : control_groups("memory", root))
+    least = std::min(least, room_in_cgroup(group).value_or(least));
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    const Index mapped = kernel_figure(root / "proc/self/status", "VmSize:").value_or(0) << 10;
+    least = std::min(least, static_cast<Index>(limit.rlim_cur) - mapped);
+  }
+  return std::max<Index>(least, 0);
+}
+
+}  // namespace legere::cpu
+#endif  // LEGERE_BACKEND_CPU_FREE_MEMORY_HPP
+
+// ==== legere/backend/cpu/quantizer.hpp
+#ifndef LEGERE_BACKEND_CPU_QUANTIZER_HPP
+#define LEGERE_BACKEND_CPU_QUANTIZER_HPP
+// Rows of fp32 as rows of 8-bit integers with one scale each: a token's activations, or a channel's weights.
+//
+// A few input channels of a trained encoder are tens of times larger than the rest, and would take the whole
+// range. Both operands are therefore changed first, in a way that leaves their product as it was:
+//
+//     x' = H (x ∘ d)        w' = H (w / d) / n        x' · w' = x · w
+//
+// H is the Hadamard transform on blocks of n channels, which spreads an outlier over its block (Ashkboos et
+// al. 2024, QuaRot). d shrinks the channels that the weights make little use of, and has random signs,
+// without which H would gather a row's mean into one place.
+//
+// The scale leaves room for arithmetic in 16 bits. A row is cut into runs of 64 integers, each of two halves:
+//   - every integer is within ±127;
+//   - every half has a length (2-norm) of at most 181, so by Cauchy and Schwarz the dot product of two
+//     halves is within ±32,761;
+//   - the weights i and i + 16 of a half sum to within ±128, so their dot product with two unsigned bytes is
+//     within ±32,640.
+// Word i of a run's 16 holds the integers i, i + 16, i + 32 and i + 48, from its lowest byte up.
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+namespace legere::cpu {
+
+inline constexpr Index run_length = 64;
+inline constexpr Index words_per_run = run_length / 4;
+/// Four activations of zero. Activations are stored unsigned, with 128 added; weights are signed.
+inline constexpr std::uint32_t zero_activations = 0x80808080U;
+
+constexpr Index words_for(Index columns) { return divide_up(columns, run_length) * words_per_run; }
+
+/// The n of the Hadamard transform.
+constexpr Index rotation_size(Index columns) {
+  const Index padded = round_up(columns, run_length);
+  return std::min<Index>(padded & -padded, 256);
+}
+
+/// The factors by which each input channel is multiplied before the rotation.
+struct ChannelFactors {
+  std::vector<float> of_activations{};  ///< d
+  std::vector<float> of_weights{};      ///< 1 / (d n)
+
+  /// `squares` are the sums of each input channel's squared weights.
+  static ChannelFactors balancing(const std::vector<float>& squares) {
+    const float largest = std::max(*std::ranges::max_element(squares), std::numeric_limits<float>::min());
+    const auto n = static_cast<float>(rotation_size(std::ssize(squares)));
+    ChannelFactors factors;
+    for (std::size_t i = 0; i < squares.size(); ++i) {
+      // The column's length to the power 3/4. The best power is 1/2 if the activations are all of one size,
+      // and 1 if they are large just where the weights are small.
+      const float size = std::pow(std::max(squares[i] / largest, 1e-12F), 0.375F);
+      const float d = (RandomKey{}[i].bits & 1U) != 0 ? size : -size;
+      factors.of_activations.push_back(d);
+      factors.of_weights.push_back(1 / (d * n));
+    }
+    return factors;
+  }
+};
+
+/// Each thread needs its own.
+class Quantizer {
+ public:
+  explicit Quantizer(const ChannelFactors& factors)
+      : factors_(&factors),
+        columns_(std::ssize(factors.of_weights)),
+        rotated_(1, round_up(columns_, run_length)) {}
+
+  /// These two fill `words_for(columns)` words, and return the scale: NaN if the row is not finite.
+  float activations(const float* row, std::uint32_t* words) {
+    rotate(row, factors_->of_activations.data());
+    return round(scale<false>(), 0, words);
+  }
+  float weights(const float* row, std::uint32_t* words) {
+    rotate(row, factors_->of_weights.data());
+    return round(scale<true>(), zero_activations, words);
+  }
+
+ private:
+  using V = Vector<float>;
+  static constexpr Index width = lanes<float>;
+  static constexpr Index quarter = words_per_run;
+
+  template <std::size_t Count>
+  static void butterflies(std::array<V, Count>& values) {
+#pragma GCC unroll 4
+    for (std::size_t distance = 1; distance < Count; distance *= 2) {
+#pragma GCC unroll 16
+      for (std::size_t i = 0; i < Count; ++i) {
+        if ((i & distance) != 0) continue;
+        const V sum = values[i] + values[i + distance];
+        values[i + distance] = values[i] - values[i + distance];
+        values[i] = sum;
+      }
+    }
+  }
+
+  /// The transform of one run, all in registers.
+  static void rotate_run(const float* in, const float* factors, float* out) {
+    std::array<V, run_length / width> run;
+#pragma GCC unroll 16
+    for (std::size_t i = 0; i < run.size(); ++i) {
+      V v = load_vector(in + i * width) * load_vector(factors + i * width);
+      for_lane_pairs<float>([&]<class Pairs>(Pairs, int) {
+        v = xsimd::fma(v, shuffled<Pairs::upper_from_second>(V(1), V(-1)), shuffled<Pairs::partner>(v, v));
+      });
+      run[i] = v;
+    }
+    butterflies(run);
+#pragma GCC unroll 16
+    for (std::size_t i = 0; i < run.size(); ++i) store_vector(out + i * width, run[i]);
+  }
+
+  /// The last stages of the transform, across each `Runs` runs.
+  template <std::size_t Runs>
+  void join_runs() {
+    float* const end = rotated_[0] + rotated_.stride();
+    for (float* block = rotated_[0]; block < end; block += Runs * run_length) {
+      for (float* at = block; at < block + run_length; at += width) {
+        std::array<V, Runs> across;
+#pragma GCC unroll 4
+        for (std::size_t i = 0; i < Runs; ++i) across[i] = load_vector(at + i * run_length);
+        butterflies(across);
+#pragma GCC unroll 4
+        for (std::size_t i = 0; i < Runs; ++i) store_vector(at + i * run_length, across[i]);
+      }
+    }
+  }
+
+  [[gnu::flatten]] void rotate(const float* row, const float* factors) {
+    float* out = rotated_[0];
+    const Index whole = columns_ - columns_ % run_length;
+    for (Index first = 0; first < whole; first += run_length)
+      rotate_run(row + first, factors + first, out + first);
+    if (whole < columns_) {
+      std::array<float, 2 * run_length> padded{};
+      std::copy(row + whole, row + columns_, padded.begin());
+      std::copy(factors + whole, factors + columns_, padded.begin() + run_length);
+      rotate_run(padded.data(), padded.data() + run_length, out + whole);
+    }
+    if (rotation_size(columns_) == 2 * run_length) join_runs<2>();
+    if (rotation_size(columns_) == 4 * run_length) join_runs<4>();
+  }
+
+  /// The least scale that keeps the bounds. Rounding adds up to sqrt(32) / 2 to a length, and 1 to a pair.
+  template <bool BoundsPairs>
+  [[gnu::flatten]] float scale() {
+    V largest(0);
+    V longest(0);
+    V total(0);
+    const float* const end = rotated_[0] + rotated_.stride();
+    for (const float* half = rotated_[0]; half < end; half += 2 * quarter) {
+      V squares(0);
+      V own_largest(0);
+#pragma GCC unroll 4
+      for (Index i = 0; i < quarter; i += width) {
+        const V first = load_vector(half + i);
+        const V second = load_vector(half + quarter + i);
+        squares = xsimd::fma(first, first, xsimd::fma(second, second, squares));
+        own_largest = xsimd::max(own_largest, xsimd::max(xsimd::abs(first), xsimd::abs(second)));
+        if constexpr (BoundsPairs) own_largest = xsimd::max(own_largest, xsimd::abs(first + second));
+      }
+      for_lane_pairs<float>(
+          [&]<class Pairs>(Pairs, int) { squares += shuffled<Pairs::partner>(squares, squares); });
+      largest = xsimd::max(largest, own_largest);
+      longest = xsimd::max(longest, squares);
+      total += squares;
+    }
+    V scale = xsimd::max(largest * V(1.0F / 127), xsimd::sqrt(longest) * V(1.0F / 178));
+    for_lane_pairs<float>(
+        [&]<class Pairs>(Pairs, int) { scale = xsimd::max(scale, shuffled<Pairs::partner>(scale, scale)); });
+    constexpr float least = 1e-18F;  // What is too small to be squared must round to 0.
+    return std::isfinite(total.get(0)) ? std::max(scale.get(0), least)
+                                       : std::numeric_limits<float>::quiet_NaN();
+  }
+
+  [[gnu::flatten]] float round(float scale, std::uint32_t flipped_bits, std::uint32_t* words) {
+    const V inverse(1 / scale);
+    const V rounder(0x1p23F + 128);  // Adding it leaves the integer, plus 128, in the lowest byte.
+    const float* const end = rotated_[0] + rotated_.stride();
+    for (const float* run = rotated_[0]; run < end; run += run_length, words += words_per_run) {
+#pragma GCC unroll 4
+      for (Index i = 0; i < quarter; i += width) {
+        const auto byte = [&](Index j) {
+          return std::bit_cast<Words>(xsimd::fma(load_vector(run + j * quarter + i), inverse, rounder));
+        };
+        const Words packed =
+            ((byte(0) & 0xFFU) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24) ^ flipped_bits;
+        std::memcpy(words + i, &packed, sizeof packed);
+      }
+    }
+    return scale;
+  }
+
+  const ChannelFactors* factors_;
+  Index columns_;
+  Scratch<float> rotated_;
+};
+
+}  // namespace legere::cpu
+#endif  // LEGERE_BACKEND_CPU_QUANTIZER_HPP
+
+// ==== legere/backend/cpu/tiles.hpp
+#ifndef LEGERE_BACKEND_CPU_TILES_HPP
+#define LEGERE_BACKEND_CPU_TILES_HPP
+// How a product on packed weights is shared out. The weights are cut into strips of output columns that fit
+// in a core's second cache. A task takes one strip past many rows, and finishes the sums while they are hot.
+
+#include <algorithm>
+
+namespace legere::cpu {
+
+struct Tiling {
+  Index strip_width = 0;
+  Index row_multiple = 0;  ///< The rows that the kernel takes at once.
+  Index most_rows = 0;     ///< A multiple of that.
+};
+
+struct Tile {
+  Index top = 0;
+  Index rows = 0;
+  Index strip = 0;
+  Index left = 0;
+  Index columns = 0;
+};
+
+/// Calls `body(tile, sums)` for each tile of c, where sums is the thread's own [most_rows, strip_width].
+template <class Sum, class Body>
+void for_tiles(int threads, Tensor c, const Tiling& tiling, const Body& body) {
+  constexpr Index tasks_per_thread = 8;  // Enough that the last ones end nearly together.
+  const Index strips = divide_up(c.columns, tiling.strip_width);
+  const Index bands =
+      std::max(divide_up(c.rows, tiling.most_rows), divide_up(tasks_per_thread * threads, strips));
+  const Index height = round_up(divide_up(c.rows, bands), tiling.row_multiple);
+  run_workers(threads, divide_up(c.rows, height) * strips, [&] {
+    return [&, sums = Scratch<Sum>(height, tiling.strip_width)](Index task) mutable {
+      const Index top = task / strips * height;
+      const Index left = task % strips * tiling.strip_width;
+      body(Tile{top, std::min(height, c.rows - top), task % strips, left,
+                std::min(tiling.strip_width, c.columns - left)},
+           sums.view());
+    };
+  });
+}
+
+/// c = activation(product + bias) on a tile, where `product(row of the tile, Lanes)` gives one vector.
+template <class Functions, class Source>
+[[gnu::flatten]] void finish_tile(const Product& p, const Tile& tile, const Source& product) {
+  const float* bias = p.bias ? p.bias.row<float>(0) + tile.left : nullptr;
+  const Tensor out = p.c.row_range(tile.top, tile.rows).column_range(tile.left, tile.columns);
+  with_activation(p.activation, [=](auto kind) {
+    for_lanes<float>(out.columns, [=](Lanes at) {
+      const Vector<float> own_bias = bias != nullptr ? at.of(bias) : Vector<float>(0);
+      for (Index row = 0; row < out.rows; ++row)
+        at.put(out.row<float>(row), activate<kind(), Functions>(product(row, at) + own_bias).value);
+    });
+  });
+}
+
+}  // namespace legere::cpu
+#endif  // LEGERE_BACKEND_CPU_TILES_HPP
+
+// ==== legere/backend/cpu/integer_kernel.hpp
+#ifndef LEGERE_BACKEND_CPU_INTEGER_KERNEL_HPP
+#define LEGERE_BACKEND_CPU_INTEGER_KERNEL_HPP
+// Exact products of the integers that a Quantizer makes, and our own vector kernel for them.
+//
+// AVX2 multiplies bytes only into sums of two, in 16 bits. The usual kernel widens each such sum at once,
+// which takes a second multiplication, and saturates where the pair is too large. The quantizer's bounds rule
+// out saturation, and let a whole run be added up in 16 bits before it is widened. Those sums wrap around on
+// the way, which does no harm, because they end within range.
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <string>
+
+namespace legere::cpu {
+
+/// Its matrices are int32 tensors of words, of four integers each.
+class IntegerKernel {
+ public:
+  IntegerKernel() = default;
+  IntegerKernel(const IntegerKernel&) = delete;
+  IntegerKernel& operator=(const IntegerKernel&) = delete;
+  virtual ~IntegerKernel() = default;
+
+  virtual std::string description() const = 0;
+  virtual Tiling tiling() const = 0;
+  /// The most rows of one call to `multiply`.
+  virtual Index rows_at_once() const = 0;
+  /// A multiple of 64.
+  virtual Index strip_bytes(Index words) const = 0;
+  /// `weights` is [strip_width, words].
+  virtual void pack_strip(Tensor weights, void* strip) const = 0;
+  /// sums [rows, strip_width] = (activations - 128) weightsᵀ. The rows of both have no gaps, and may be read
+  /// and written up to the next row_multiple.
+  virtual void multiply(Tensor activations, const void* strip, Tensor sums) const = 0;
+};
+
+using SignedWords = std::int32_t __attribute__((vector_size(sizeof(Words))));
+using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Words))));
+using SignedShorts = std::int16_t __attribute__((vector_size(sizeof(Words))));
+
+/// `step` adds the products of unsigned and signed bytes to partial sums, and `widen` gives each word's
+/// total.
+struct PortableSteps {
+  static constexpr const char* name = "16-bit vectors";
+  using Partial = Shorts;
+
+  static Partial step(Partial sums, Words activations, Words weights) {
+    const auto a = std::bit_cast<Shorts>(activations);
+    const auto w = std::bit_cast<Shorts>(weights);
+    const auto upper = [](Shorts pairs) {
+      return std::bit_cast<Shorts>(std::bit_cast<SignedShorts>(pairs) >> 8);
+    };
+    return sums + (a & 0xFF) * upper(w << 8) + (a >> 8) * upper(w);
+  }
+  static SignedWords widen(Partial sums) {
+    const auto both = std::bit_cast<Words>(sums);
+    return (std::bit_cast<SignedWords>(both << 16) >> 16) + (std::bit_cast<SignedWords>(both) >> 16);
+  }
+};
+
+#if defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
+// NOLINTBEGIN(portability-simd-intrinsics): xsimd has no widening products.
+struct NativeSteps {
+  using Partial = Shorts;
+#ifdef __AVX512BW__
+  static constexpr const char* name = "AVX-512";
+  using Register = __m512i;
+  static Register pairs(Register a, Register w) { return _mm512_maddubs_epi16(a, w); }
+  static Register totals(Register sums) { return _mm512_madd_epi16(sums, _mm512_set1_epi16(1)); }
+#else
+  static constexpr const char* name = "AVX2";
+  using Register = __m256i;
+  static Register pairs(Register a, Register w) { return _mm256_maddubs_epi16(a, w); }
+  static Register totals(Register sums) { return _mm256_madd_epi16(sums, _mm256_set1_epi16(1)); }
+#endif
+
+  static Partial step(Partial sums, Words activations, Words weights) {
+    sums +=
+        std::bit_cast<Shorts>(pairs(std::bit_cast<Register>(activations), std::bit_cast<Register>(weights)));
+    asm("" : "+v"(sums));  // Or the compiler regroups the sums, and runs out of registers.
+    return sums;
+  }
+  static SignedWords widen(Partial sums) {
+    return std::bit_cast<SignedWords>(totals(std::bit_cast<Register>(sums)));
+  }
+};
+// NOLINTEND(portability-simd-intrinsics)
+#elif defined(__ARM_FEATURE_DOTPROD)
+struct NativeSteps {
+  static constexpr const char* name = "Arm's dot products";
+  using Partial = SignedWords;
+
+  static Partial step(Partial sums, Words activations, Words weights) {
+    return std::bit_cast<Partial>(vdotq_s32(std::bit_cast<int32x4_t>(sums),
+                                            std::bit_cast<int8x16_t>(activations ^ zero_activations),
+                                            std::bit_cast<int8x16_t>(weights)));
+  }
+  static SignedWords widen(Partial sums) { return sums; }
+};
+#else
+using NativeSteps = PortableSteps;
+#endif
+
+/// A strip is a row of panels. For each run a panel holds the values from which its partial sums start, which
+/// take the activations' 128 off again, and then each of the run's words for every column.
+template <class Steps>
+class VectorIntegerKernel final : public IntegerKernel {
+ public:
+  std::string description() const override { return concat("our own, on ", Steps::name); }
+  Tiling tiling() const override { return {strip_width, block_rows, 64 * block_rows}; }
+  Index rows_at_once() const override { return block_rows; }
+  Index strip_bytes(Index words) const override { return strip_width * with_starts(words) * 4; }
+
+  [[gnu::flatten]] void pack_strip(Tensor weights, void* strip) const override {
+    auto* to = static_cast<std::uint32_t*>(strip);
+    for (Index left = 0; left < strip_width; left += width) {
+      for (Index first = 0; first < weights.columns; first += words_per_run, to += run_size) {
+        for (Index column = 0; column < width; ++column) {
+          const std::uint32_t* from = weights.row<std::uint32_t>(left + column) + first;
+#pragma GCC unroll 16
+          for (Index i = 0; i < words_per_run; ++i) to[(i + 1) * width + column] = from[i];
+        }
+        for (const Index side : {Index{0}, lanes<float>}) {
+          Partial excess{};
+          for (Index i = 1; i <= words_per_run; ++i)
+            excess = Steps::step(excess, Words{} + zero_activations, load<Words>(to + i * width + side));
+          const Partial start = -excess;
+          std::memcpy(to + side, &start, sizeof start);
+        }
+      }
+    }
+  }
+
+  void multiply(Tensor activations, const void* strip, Tensor sums) const override {
+    for_row_blocks(activations.rows, [&](auto rows, Index row) {
+      for (Index left = 0; left < strip_width; left += width) {
+        multiply_panel<rows()>(
+            activations.row<std::uint32_t>(row), activations.columns,
+            static_cast<const std::uint32_t*>(strip) + left * with_starts(activations.columns),
+            sums.row<std::int32_t>(row) + left);
+      }
+    });
+  }
+
+ private:
+  using Partial = typename Steps::Partial;
+  static constexpr Index strip_width = 64;
+  static constexpr Index width = panel_width<float>;
+  static constexpr Index run_size = (words_per_run + 1) * width;
+
+  static constexpr Index with_starts(Index words) { return words + words / words_per_run; }
+
+  template <class To>
+  static To load(const void* from) {
+    To value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+  }
+
+  template <int Rows>
+  [[gnu::flatten, gnu::noinline]] static void multiply_panel(const std::uint32_t* a, Index words,
+                                                             const std::uint32_t* panel, std::int32_t* sums) {
+    SignedWords totals[Rows][2];  // NOLINT(modernize-avoid-c-arrays)
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) totals[r][0] = totals[r][1] = SignedWords{};
+    for (const std::uint32_t* const end = a + words; a < end; a += words_per_run, panel += run_size) {
+      Partial left[Rows];   // NOLINT(modernize-avoid-c-arrays)
+      Partial right[Rows];  // NOLINT(modernize-avoid-c-arrays)
+#pragma GCC unroll 6
+      for (int r = 0; r < Rows; ++r) {
+        left[r] = load<Partial>(panel);
+        right[r] = load<Partial>(panel + lanes<float>);
+      }
+#pragma GCC unroll 16
+      for (Index i = 0; i < words_per_run; ++i) {
+        const auto w_left = load<Words>(panel + (i + 1) * width);
+        const auto w_right = load<Words>(panel + (i + 1) * width + lanes<float>);
+#pragma GCC unroll 6
+        for (int r = 0; r < Rows; ++r) {
+          const Words four = Words{} + a[r * words + i];
+          left[r] = Steps::step(left[r], four, w_left);
+          right[r] = Steps::step(right[r], four, w_right);
+        }
+      }
+#pragma GCC unroll 6
+      for (int r = 0; r < Rows; ++r) {
+        totals[r][0] += Steps::widen(left[r]);
+        totals[r][1] += Steps::widen(right[r]);
+      }
+    }
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      std::memcpy(sums + r * strip_width, &totals[r][0], sizeof(SignedWords));
+      std::memcpy(sums + r * strip_width + lanes<float>, &totals[r][1], sizeof(SignedWords));
+    }
+  }
+};
+
+}  // namespace legere::cpu
+#endif  // LEGERE_BACKEND_CPU_INTEGER_KERNEL_HPP
+
+// ==== legere/backend/cpu/panel_multiplier.hpp
+#ifndef LEGERE_BACKEND_CPU_PANEL_MULTIPLIER_HPP
+#define LEGERE_BACKEND_CPU_PANEL_MULTIPLIER_HPP
+// fp32 products on weights that are packed once. BLAS packs both operands in every call; here the weights
+// wait in panels of [inputs, panel_width], and the activations are read where they lie.
+// Every output is summed in the same order, so a row's result does not depend on the other rows.
+// Training's weights change at each step, and stay with BLAS.
+
+#include <algorithm>
+#include <string>
+
+namespace legere::cpu {
+
+class PanelMultiplier final : public Multiplier {
+ public:
+  explicit PanelMultiplier(int threads) : threads_(threads), blas_(threads) {}
+
+  /// Whether this build's vectors are the processor's widest. If not, BLAS wins, as it chooses at run time.
+  static bool suits_processor() {
+#ifdef __x86_64__
+    return lanes<float> == (__builtin_cpu_supports("avx512f") ? 16 : 8) && __builtin_cpu_supports("fma");
+#else
+    return false;
+#endif
+  }
+
+  std::string description() const override {
+    return blas_.description() + ", in training; our own on packed weights in prediction";
+  }
+
+  Operand pack(const OwnedTensor& weight) const override {
+    const OwnedTensor wide = converted(weight, DType::fp32);
+    const Tensor& w = wide.view;
+    const Buffer storage = allocate(round_up(w.rows, width) * w.columns * size_of(DType::fp32));
+    const Tensor matrix{storage.get(), DType::fp32, w.rows, w.columns, w.columns};
+    // Two threads that touch one fresh huge page would each wait for it to be cleared.
+    const Index chunk = round_up(divide_up(w.rows, threads_), width);
+    for_chunks(threads_, w.rows, chunk, [&](Index first, Index count) {
+      for (Index output = first; output < first + count; output += width) {
+        const Index outputs = std::min(width, w.rows - output);
+        if (outputs < width) zero(panel(matrix, output));
+        transpose<float>(w.row_range(output, outputs), panel(matrix, output));
+      }
+    });
+    return {matrix, storage, storage};
+  }
+
+  void multiply(const Product& p) const override {
+    if (p.b_packing == nullptr) return blas_.multiply(p);
+    p.check_shapes();
+    if (p.c.size() == 0) return;
+    for_tiles<float>(threads_, p.c, {strip_width, block_rows, 128 * block_rows},
+                     [&](const Tile& tile, Tensor sums) { multiply_tile(p, tile, sums); });
+  }
+
+ private:
+  static constexpr Index width = panel_width<float>;
+  static constexpr Index strip_width = 64;
+  static constexpr Index most_depth = 768;  ///< 192 KiB of a strip, and 18 KiB of a block's rows.
+
+  static Tensor panel(Tensor packed, Index first_output) {
+    return packed.row_range(first_output, width).reshaped(packed.columns, width);
+  }
+
+  static void multiply_tile(const Product& p, const Tile& tile, Tensor sums) {
+    const Index step = divide_up(p.depth(), divide_up(p.depth(), most_depth));
+    for (Index k = 0; k < p.depth(); k += step) {
+      const Index depth = std::min(step, p.depth() - k);
+      for_row_blocks(tile.rows, [&](auto rows, Index row) {
+        const Strided<float> a{p.a.row<float>(tile.top + row) + k, p.a.stride, 1};
+        if (k + depth == p.depth())
+          prefetch(p.c.row_range(tile.top + row, rows()).column_range(tile.left, tile.columns));
+        for (Index column = 0; column < tile.columns; column += width) {
+          multiply_block<rows()>(a, panel(p.b, tile.left + column).template row<float>(k), width,
+                                 sums.row<float>(row) + column, sums.stride, depth, k > 0);
+        }
+        if (k + depth == p.depth())
+          finish(p, {tile.top + row, rows(), tile.strip, tile.left, tile.columns},
+                 sums.row_range(row, rows()));
+      });
+    }
+  }
+
+  [[gnu::noinline]] static void finish(const Product& p, const Tile& part, Tensor sums) {
+    finish_tile<Math<float>>(
+        p, part, [=](Index row, Lanes at) { return load_vector(sums.row<float>(row) + at.first); });
+  }
+
+  int threads_;
+  BlasMultiplier<float> blas_;
+};
+
+}  // namespace legere::cpu
+#endif  // LEGERE_BACKEND_CPU_PANEL_MULTIPLIER_HPP
+
+// ==== legere/backend/cpu/int8_multiplier.hpp
+#ifndef LEGERE_BACKEND_CPU_INT8_MULTIPLIER_HPP
+#define LEGERE_BACKEND_CPU_INT8_MULTIPLIER_HPP
+// Products in int8: weights with a scale for each output channel, fixed when they are packed, and activations
+// with a scale for each token. The integer sums are exact, so a row's result does not depend on the other
+// rows, on the threads or on the kernel.
+//
+// Training's weights are never packed, so it runs in fp32.
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace legere::cpu {
+
+/// GELU to within 5e-5, which the next rounding to int8 hides, in less than half of the instructions.
+struct QuickMath : Math<float> {
+  /// A minimax fit up to ±4.3, beyond which the polynomial leaves [0, 1] for good.
+  static V normal_cdf(const V& x, const V& /*bell*/) {
+    const V fit = polynomial(x * x, 0.398852986, -0.0662256331, 0.00973095831, -0.00108065491, 8.84825472e-05,
+                             -5.1254857e-06, 1.96353253e-07, -4.41987979e-09, 4.39695478e-11);
+    return xsimd::min(xsimd::max(xsimd::fma(x, fit, V(0.5F)), V(0)), V(1));
+  }
+};
+
+class Int8Multiplier final : public Multiplier {
+ public:
+  Int8Multiplier(int threads, std::unique_ptr<const IntegerKernel> kernel)
+      : threads_(threads), kernel_(std::move(kernel)), tiling_(kernel_->tiling()), in_fp32_(threads) {}
+
+  std::string description() const override { return "int8: " + kernel_->description(); }
+
+  Operand pack(const OwnedTensor& weight) const override {
+    const Tensor& w = weight.view;
+    const Index words = words_for(w.columns);
+    const Index strips = divide_up(w.rows, tiling_.strip_width);
+    const auto packing = std::make_shared<Packing>(Packing{ChannelFactors::balancing(column_squares(w)),
+                                                           std::vector<float>(strips * tiling_.strip_width),
+                                                           kernel_->strip_bytes(words)});
+    const Buffer storage = allocate(strips * packing->strip_bytes);
+    run_workers(threads_, strips, [&] {
+      return [&, quantizer = Quantizer(packing->factors), wide = Scratch<float>(1, w.columns),
+              integers = Scratch<std::uint32_t>(tiling_.strip_width, words)](Index strip) mutable {
+        const Index first = strip * tiling_.strip_width;
+        const Index count = std::min(tiling_.strip_width, w.rows - first);
+        if (count < tiling_.strip_width) zero(integers.view());
+        for (Index i = 0; i < count; ++i) {
+          copy(w.row_range(first + i, 1), wide.view());
+          packing->scales[first + i] = quantizer.weights(wide[0], integers[i]);
+        }
+        kernel_->pack_strip(integers.view(), packing->strip(storage.get(), strip));
+      };
+    });
+    return {{storage.get(), DType::int32, w.rows, w.columns, w.columns}, storage, packing};
+  }
+
+  Operand pack_unquantized(const OwnedTensor& weight) const override { return in_fp32_.pack(weight); }
+
+  void multiply(const Product& p) const override {
+    if (p.b.type != DType::int32) return in_fp32_.multiply(p);
+    p.check_shapes();
+    if (p.c.size() == 0) return;
+    const Packing& packing = *static_cast<const Packing*>(p.b_packing);
+    const Index padding = round_up(p.a.rows, tiling_.row_multiple) - p.a.rows;
+    Scratch<std::uint32_t> integers(p.a.rows + padding, words_for(p.depth()));
+    zero(integers.view().row_range(p.a.rows, padding));
+    std::vector<float> scales(p.a.rows);
+    run_workers(threads_, divide_up(p.a.rows, rows_per_task), [&] {
+      return [&, quantizer = Quantizer(packing.factors)](Index task) mutable {
+        const Index end = std::min(p.a.rows, (task + 1) * rows_per_task);
+        for (Index row = task * rows_per_task; row < end; ++row)
+          scales[row] = quantizer.activations(p.a.row<float>(row), integers[row]);
+      };
+    });
+
+    const Index step = kernel_->rows_at_once();
+    for_tiles<std::int32_t>(threads_, p.c, tiling_, [&](const Tile& tile, Tensor sums) {
+      for (Index top = tile.top; top < tile.top + tile.rows; top += step) {
+        const Index rows = std::min(step, tile.top + tile.rows - top);
+        prefetch(p.c.row_range(top, std::min<Index>(rows, block_rows)).column_range(tile.left, tile.columns));
+        kernel_->multiply(integers.view().row_range(top, rows), packing.strip(p.b.data, tile.strip), sums);
+        finish_tile<QuickMath>(
+            p, {top, rows, tile.strip, tile.left, tile.columns},
+            [sums, of_rows = &scales[top], of_columns = &packing.scales[tile.left]](Index row, Lanes at) {
+              SignedWords sum;
+              std::memcpy(&sum, sums.row<std::int32_t>(row) + at.first, sizeof sum);
+              return std::bit_cast<Vector<float>>(__builtin_convertvector(sum, Floats)) *
+                     (load_vector(of_columns + at.first) * Vector<float>(of_rows[row]));
+            });
+      }
+    });
+  }
+
+ private:
+  using Floats = float __attribute__((vector_size(sizeof(Words))));
+
+  struct Packing {
+    ChannelFactors factors;
+    std::vector<float> scales;  ///< Padded to whole strips.
+    Index strip_bytes;
+
+    void* strip(void* storage, Index index) const {
+      return static_cast<std::byte*>(storage) + index * strip_bytes;
+    }
+  };
+
+  std::vector<float> column_squares(Tensor w) const {
+    std::vector<float> squares(w.columns);
+    const Index chunk = std::max<Index>(round_up(divide_up(w.columns, threads_), 16), 128);
+    with_element_type<Bfloat16>(w.type, [&]<class Entry>(Entry) {
+      for_chunks(threads_, w.columns, chunk, [&](Index left, Index count) {
+        float* sums = &squares[left];
+        for (Index row = 0; row < w.rows; ++row) {
+          const Entry* values = w.row<Entry>(row) + left;
+          for_lanes<float>(
+              count, [=](Lanes at) { at.put(sums, xsimd::fma(at.of(values), at.of(values), at.of(sums))); });
+        }
+      });
+    });
+    return squares;
+  }
+
+  int threads_;
+  std::unique_ptr<const IntegerKernel> kernel_;
+  Tiling tiling_;
+  PanelMultiplier in_fp32_;
+};
+
+}  // namespace legere::cpu
+#endif  // LEGERE_BACKEND_CPU_INT8_MULTIPLIER_HPP
 
 // ==== legere/backend/cpu/norm.hpp
 #ifndef LEGERE_BACKEND_CPU_NORM_HPP
@@ -10159,6 +13859,167 @@ void norm_backward(int threads, const NormArguments& a, const NormGradients& d) 
 }  // namespace legere::cpu
 #endif  // LEGERE_BACKEND_CPU_NORM_HPP
 
+// ==== legere/backend/cpu/onednn_integer_kernel.hpp
+#ifndef LEGERE_BACKEND_CPU_ONEDNN_INTEGER_KERNEL_HPP
+#define LEGERE_BACKEND_CPU_ONEDNN_INTEGER_KERNEL_HPP
+// Integer products on oneDNN, for processors with VNNI or AMX. Each tile is one single-threaded call. Tiles
+// have only a few shapes, so a new batch size needs no new primitive.
+
+#ifdef LEGERE_WITH_ONEDNN
+
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <string>
+#include <utility>
+
+// ==== legere/backend/cpu/onednn.hpp
+#ifndef LEGERE_BACKEND_CPU_ONEDNN_HPP
+#define LEGERE_BACKEND_CPU_ONEDNN_HPP
+// What the two users of oneDNN share: asking what the processor has, and turning its errors into ours.
+
+#ifdef LEGERE_WITH_ONEDNN
+
+#include <oneapi/dnnl/dnnl.hpp>
+#include <string>
+#include <type_traits>
+
+namespace legere::cpu::onednn {
+
+inline bool processor_has([[maybe_unused]] dnnl::cpu_isa x86_instructions) {
+#ifdef __x86_64__
+  // These instruction sets are bit masks that include the sets which they extend.
+  const auto wanted = static_cast<unsigned>(x86_instructions);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
+#else
+  return false;
+#endif
+}
+
+inline std::string describe(const dnnl::matmul::primitive_desc& product) {
+  return concat("oneDNN ", dnnl::version()->major, ".", dnnl::version()->minor, ", ",
+                product.impl_info_str());
+}
+
+template <class Body>
+std::invoke_result_t<Body> on_threads(int threads, const Body& body) {
+  const ThreadCount count(threads);
+  try {
+    return body();
+  } catch (const dnnl::error& error) {
+    fail("oneDNN: ", error.what());
+  }
+}
+
+inline void reorder(dnnl::memory from, dnnl::memory to) {
+  dnnl::stream stream(from.get_engine());
+  dnnl::reorder(from, to).execute(stream, from, to);
+  stream.wait();
+}
+
+}  // namespace legere::cpu::onednn
+
+#endif
+#endif  // LEGERE_BACKEND_CPU_ONEDNN_HPP
+
+namespace legere::cpu {
+
+/// A strip holds 128 times the sum of each column's weights, and then the weights in oneDNN's layout.
+class OnednnIntegerKernel final : public IntegerKernel {
+ public:
+  static bool suits_processor() {
+    return onednn::processor_has(dnnl::cpu_isa::avx512_core_vnni) ||
+           onednn::processor_has(dnnl::cpu_isa::avx2_vnni);
+  }
+
+  std::string description() const override {
+    return onednn::describe(plan_for(most_rows, words_for(768)).shapes);
+  }
+  Tiling tiling() const override { return {strip_width, row_multiple, most_rows}; }
+  Index rows_at_once() const override { return most_rows; }
+
+  Index strip_bytes(Index words) const override {
+    return strip_width * 4 + round_up(static_cast<Index>(layout_for(words).get_size()), 64);
+  }
+
+  void pack_strip(Tensor weights, void* strip) const override {
+    auto* excess = static_cast<std::int32_t*>(strip);
+    const Index depth = 4 * weights.columns;
+    for (Index column = 0; column < strip_width; ++column) {
+      const std::int8_t* own = static_cast<const std::int8_t*>(weights.data) + column * depth;
+      std::int32_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+      for (Index i = 0; i < depth; ++i) sum += own[i];
+      excess[column] = 128 * sum;
+    }
+    onednn::on_threads(1, [&] {
+      onednn::reorder({Layout({depth, strip_width}, Type::s8, Tag::ba), engine_, weights.data},
+                      {layout_for(weights.columns), engine_, excess + strip_width});
+    });
+  }
+
+  void multiply(Tensor activations, const void* strip, Tensor sums) const override {
+    auto* excess = static_cast<std::int32_t*>(const_cast<void*>(strip));
+    const Plan& plan = plan_for(round_up(activations.rows, row_multiple), activations.columns);
+    onednn::on_threads(1, [&] {
+      const Buffer scratchpad = allocate(static_cast<Index>(plan.scratchpad.get_size()));
+      dnnl::stream stream(engine_);
+      plan.primitive.execute(stream, {{DNNL_ARG_SRC, {plan.a, engine_, activations.data}},
+                                      {DNNL_ARG_WEIGHTS, {plan.b, engine_, excess + strip_width}},
+                                      {DNNL_ARG_DST, {plan.c, engine_, sums.data}},
+                                      {DNNL_ARG_SCRATCHPAD, {plan.scratchpad, engine_, scratchpad.get()}}});
+      stream.wait();
+    });
+    // oneDNN's own zero points and biases pass through fp32, which would round large sums.
+    for (Index row = 0; row < activations.rows; ++row) {
+      auto* own = sums.row<std::int32_t>(row);
+#pragma omp simd
+      for (Index column = 0; column < strip_width; ++column) own[column] -= excess[column];
+    }
+  }
+
+ private:
+  using Layout = dnnl::memory::desc;
+  using Type = dnnl::memory::data_type;
+  using Tag = dnnl::memory::format_tag;
+  static constexpr Index strip_width = 128;
+  static constexpr Index row_multiple = 32;
+  static constexpr Index most_rows = 256;
+
+  struct Plan {
+    dnnl::matmul::primitive_desc shapes;
+    Layout a, b, c, scratchpad;
+    dnnl::matmul primitive;
+  };
+
+  /// oneDNN chooses it for the tallest tile, and the others follow.
+  const Layout& layout_for(Index words) const { return plan_for(most_rows, words).b; }
+
+  const Plan& plan_for(Index rows, Index words) const {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = plans_.find({rows, words}); found != plans_.end()) return found->second;
+    return plans_[{rows, words}] = onednn::on_threads(1, [&]() -> Plan {
+             dnnl::primitive_attr attributes;
+             attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+             const Layout a({rows, 4 * words}, Type::u8, Tag::ab);
+             const Layout b =
+                 rows == most_rows ? Layout({4 * words, strip_width}, Type::s8, Tag::any) : layout_for(words);
+             const Layout c({rows, strip_width}, Type::s32, Tag::ab);
+             const dnnl::matmul::primitive_desc shapes(engine_, a, b, c, attributes);
+             return {shapes, a, shapes.weights_desc(), c, shapes.scratchpad_desc(), dnnl::matmul(shapes)};
+           });
+  }
+
+  dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
+  mutable std::recursive_mutex mutex_;
+  mutable std::map<std::pair<Index, Index>, Plan> plans_;
+};
+
+}  // namespace legere::cpu
+
+#endif
+#endif  // LEGERE_BACKEND_CPU_ONEDNN_INTEGER_KERNEL_HPP
+
 // ==== legere/backend/cpu/onednn_multiplier.hpp
 #ifndef LEGERE_BACKEND_CPU_ONEDNN_MULTIPLIER_HPP
 #define LEGERE_BACKEND_CPU_ONEDNN_MULTIPLIER_HPP
@@ -10170,9 +14031,57 @@ void norm_backward(int threads, const NormArguments& a, const NormGradients& d) 
 #include <map>
 #include <memory>
 #include <mutex>
-#include <oneapi/dnnl/dnnl.hpp>
 #include <string>
 #include <unordered_map>
+
+// ==== legere/backend/cpu/onednn.hpp
+#ifndef LEGERE_BACKEND_CPU_ONEDNN_HPP
+#define LEGERE_BACKEND_CPU_ONEDNN_HPP
+// What the two users of oneDNN share: asking what the processor has, and turning its errors into ours.
+
+#ifdef LEGERE_WITH_ONEDNN
+
+#include <oneapi/dnnl/dnnl.hpp>
+#include <string>
+#include <type_traits>
+
+namespace legere::cpu::onednn {
+
+inline bool processor_has([[maybe_unused]] dnnl::cpu_isa x86_instructions) {
+#ifdef __x86_64__
+  // These instruction sets are bit masks that include the sets which they extend.
+  const auto wanted = static_cast<unsigned>(x86_instructions);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
+#else
+  return false;
+#endif
+}
+
+inline std::string describe(const dnnl::matmul::primitive_desc& product) {
+  return concat("oneDNN ", dnnl::version()->major, ".", dnnl::version()->minor, ", ",
+                product.impl_info_str());
+}
+
+template <class Body>
+std::invoke_result_t<Body> on_threads(int threads, const Body& body) {
+  const ThreadCount count(threads);
+  try {
+    return body();
+  } catch (const dnnl::error& error) {
+    fail("oneDNN: ", error.what());
+  }
+}
+
+inline void reorder(dnnl::memory from, dnnl::memory to) {
+  dnnl::stream stream(from.get_engine());
+  dnnl::reorder(from, to).execute(stream, from, to);
+  stream.wait();
+}
+
+}  // namespace legere::cpu::onednn
+
+#endif
+#endif  // LEGERE_BACKEND_CPU_ONEDNN_HPP
 
 namespace legere::cpu {
 
@@ -10182,29 +14091,18 @@ class OnednnMultiplier final : public Multiplier {
   OnednnMultiplier(DType type, int threads) : type_(type), threads_(threads) {}
 
   /// Whether the processor has bf16 dot products. Plain AVX-512 only emulates them, slower than fp32.
-  static bool has_native_bf16() {
-    // oneDNN's x86 instruction sets are bit masks that include the sets which they extend.
-    const auto wanted = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
-    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
-  }
+  static bool has_native_bf16() { return onednn::processor_has(dnnl::cpu_isa::avx512_core_bf16); }
 
-  std::string description() const override {
-    const dnnl_version_t& version = *dnnl::version();
-    return concat("oneDNN ", version.major, ".", version.minor, ", ",
-                  typical_product(768, 768).impl_info_str());
-  }
+  std::string description() const override { return onednn::describe(typical_product(768, 768)); }
 
   Operand pack(const OwnedTensor& weight) const override {
-    return guarded([&]() -> Operand {
+    return onednn::on_threads(threads_, [&]() -> Operand {
       const Tensor& w = weight.view;
       const auto layout = std::make_shared<const Layout>(typical_product(w.rows, w.columns).weights_desc());
       const Buffer storage = allocate(static_cast<Index>(layout->get_size()));
       const OwnedTensor rounded = converted(weight, type_);
-      dnnl::memory from(describe(rounded.view, true), engine_, rounded.view.data);
-      dnnl::memory to(*layout, engine_, storage.get());
-      dnnl::stream stream(engine_);
-      dnnl::reorder(from, to).execute(stream, from, to);
-      stream.wait();
+      onednn::reorder({describe(rounded.view, true), engine_, rounded.view.data},
+                      {*layout, engine_, storage.get()});
       return {{storage.get(), type_, w.rows, w.columns, w.columns}, storage, layout};
     });
   }
@@ -10212,7 +14110,7 @@ class OnednnMultiplier final : public Multiplier {
   void multiply(const Product& p) const override {
     p.check_shapes();
     if (p.c.size() == 0) return;
-    guarded([&] {
+    onednn::on_threads(threads_, [&] {
       const std::shared_ptr<const Plan> plan = plan_for(p);
       // A scratchpad of the caller's own lets several threads run one primitive at once.
       const Buffer scratchpad = allocate(static_cast<Index>(plan->scratchpad.get_size()));
@@ -10236,16 +14134,6 @@ class OnednnMultiplier final : public Multiplier {
     Layout a, b, c, bias, scratchpad;
     dnnl::matmul primitive;
   };
-
-  template <class Body>
-  std::invoke_result_t<Body> guarded(const Body& body) const {
-    const ThreadCount threads(threads_);
-    try {
-      return body();
-    } catch (const dnnl::error& error) {
-      fail("oneDNN: ", error.what());
-    }
-  }
 
   static dnnl::memory::data_type data_type(DType type) {
     return type == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
@@ -10376,6 +14264,43 @@ void adam(int threads, const AdamArguments& a) {
 }  // namespace legere::cpu
 #endif  // LEGERE_BACKEND_CPU_UPDATE_HPP
 
+// ==== legere/backend/cpu/usable_threads.hpp
+#ifndef LEGERE_BACKEND_CPU_USABLE_THREADS_HPP
+#define LEGERE_BACKEND_CPU_USABLE_THREADS_HPP
+// How many threads a process should run. OpenMP respects its affinity, but not a container's CPU quota, and
+// threads beyond the quota stop each other at every barrier.
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+
+namespace legere::cpu {
+
+/// `cores`, or fewer if the process's control group or one above it has a quota, in version 1 or 2.
+inline int within_cpu_quota(int cores, const std::filesystem::path& root = "/") {
+  Index allowed = cores;
+  for (const std::filesystem::path& group : control_groups("cpu", root)) {
+    Index quota = 0;  // No limit is "max" or -1.
+    Index period = 0;
+    std::ifstream(group / "cpu.max") >> quota >> period;
+    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(group / "cpu.cfs_period_us") >> period;
+    if (quota > 0 && period > 0) allowed = std::min(allowed, divide_up(quota, period));
+  }
+  return static_cast<int>(allowed);
+}
+
+inline int usable_threads() {
+  const int usual = omp_get_max_threads();
+  return std::getenv("OMP_NUM_THREADS") != nullptr ? usual : within_cpu_quota(usual);
+}
+
+}  // namespace legere::cpu
+#endif  // LEGERE_BACKEND_CPU_USABLE_THREADS_HPP
+
 // ==== legere/backend/cpu/cpu.hpp
 #ifndef LEGERE_BACKEND_CPU_CPU_HPP
 #define LEGERE_BACKEND_CPU_CPU_HPP
@@ -10391,25 +14316,30 @@ namespace cpu {
 template <class T>
 class CpuDevice final : public Device {
  public:
-  CpuDevice(int threads, std::unique_ptr<const Multiplier> multiplier)
+  CpuDevice(int threads, std::unique_ptr<const Multiplier> multiplier, bool quantized = false)
       : threads_(threads),
         multiplier_(std::move(multiplier)),
         info_{.name = "cpu",
               .activation_type = dtype_of<T>,
               .master_type = dtype_of<RealOf<T>>,
               .threads = threads,
-              .token_budget = std::clamp<Index>(Index{256} * threads, 2048, 8192),
+              .token_budget = std::clamp<Index>(Index{256} * threads, 2048, quantized ? 4096 : 8192),
               .products = multiplier_->description(),
-              .row_kernels = concat("xsimd, ", xsimd::default_arch::name(), ", ", lanes<T>, " lanes")} {}
+              .row_kernels = concat("xsimd, ", xsimd::default_arch::name(), ", ", lanes<T>, " lanes"),
+              .quantized = quantized} {}
 
   const DeviceInfo& info() const override { return info_; }
 
+  Index free_memory() const override { return cpu::free_memory(); }
   Buffer allocate(Index bytes) const override { return cpu::allocate(bytes); }
   void zero(Tensor tensor) const override { cpu::zero(tensor); }
   void upload(Tensor host, Tensor to) const override { cpu::copy(host, to); }
   void download(Tensor from, Tensor host) const override { cpu::copy(from, host); }
   void copy(Tensor from, Tensor to) const override { cpu::copy(from, to); }
   Operand pack(const OwnedTensor& weight) const override { return multiplier_->pack(weight); }
+  Operand pack_unquantized(const OwnedTensor& weight) const override {
+    return multiplier_->pack_unquantized(weight);
+  }
 
   void gather(std::span<const Lookup> lookups, Tensor y) const override {
     cpu::gather<T>(threads_, lookups, y);
@@ -10470,6 +14400,12 @@ class CpuDevice final : public Device {
   double sum_of_squares(Tensor flat) const override { return cpu::sum_of_squares<RealOf<T>>(threads_, flat); }
   void adam(const AdamArguments& a) const override { cpu::adam<T>(threads_, a); }
 
+  void for_each_load(std::size_t count, const std::function<void(std::size_t)>& load) const override {
+    constexpr int most_threads = 4;  // Each holds a matrix in fp32 while it packs it.
+    for_chunks(std::min(threads_, most_threads), static_cast<Index>(count), 1,
+               [&](Index i, Index) { load(i); });
+  }
+
  private:
   int threads_;
   std::unique_ptr<const Multiplier> multiplier_;
@@ -10484,19 +14420,32 @@ inline std::unique_ptr<const Multiplier> native_bf16_multiplier([[maybe_unused]]
   return nullptr;
 }
 
-template <class T>
-std::shared_ptr<const Device> open_on_blas(int threads) {
-  return std::make_shared<CpuDevice<T>>(threads, std::make_unique<BlasMultiplier<T>>(threads));
+inline std::unique_ptr<const IntegerKernel> fastest_integer_kernel() {
+#ifdef LEGERE_WITH_ONEDNN
+  if (OnednnIntegerKernel::suits_processor()) return std::make_unique<OnednnIntegerKernel>();
+#endif
+  return std::make_unique<VectorIntegerKernel<NativeSteps>>();
+}
+
+template <class T, class Products = BlasMultiplier<T>>
+std::shared_ptr<const Device> open_on(int threads) {
+  return std::make_shared<CpuDevice<T>>(threads, std::make_unique<Products>(threads));
+}
+
+inline std::shared_ptr<const Device> open_in_int8(int threads, std::unique_ptr<const IntegerKernel> kernel) {
+  return std::make_shared<CpuDevice<float>>(
+      threads, std::make_unique<Int8Multiplier>(threads, std::move(kernel)), true);
 }
 
 }  // namespace cpu
 
-/// Runs on the processor, in the precision given or else the fastest that it has.
+/// Runs on the processor, in the precision given or else in bf16 where it is native and otherwise in fp32.
+/// Int8 is for prediction: such a pipeline trains in fp32.
 template <Precision P = Precision::automatic>
 struct Cpu {
   static_assert(P != Fp8, "Only the GPU has fp8: use Cuda<Fp8>.");
 
-  int threads = 0;  ///< 0 is OpenMP's default: OMP_NUM_THREADS, or else every core that the process may use.
+  int threads = 0;  ///< 0 is OMP_NUM_THREADS, or else the cores that affinity and CPU quota allow.
 
   std::shared_ptr<const Device> open() const;
 };
@@ -10506,16 +14455,21 @@ std::shared_ptr<const Device> Cpu<P>::open() const {
   constexpr int most_threads = 1024;
   require(threads >= 0 && threads <= most_threads, "threads must be from 0 to ", most_threads, ", not ",
           threads);
-  const int count = threads > 0 ? threads : omp_get_max_threads();
+  const int count = threads > 0 ? threads : cpu::usable_threads();
   if constexpr (P == Precision::automatic || P == Precision::bf16) {
     if (auto native = cpu::native_bf16_multiplier(count)) {
       return std::make_shared<cpu::CpuDevice<Bfloat16>>(count, std::move(native));
     }
   }
   if constexpr (P == Precision::bf16) {
-    return cpu::open_on_blas<Bfloat16>(count);
+    return cpu::open_on<Bfloat16>(count);
+  } else if constexpr (P == Precision::fp64) {
+    return cpu::open_on<double>(count);
+  } else if constexpr (P == Precision::int8) {
+    return cpu::open_in_int8(count, cpu::fastest_integer_kernel());
   } else {
-    return cpu::open_on_blas<std::conditional_t<P == Precision::fp64, double, float>>(count);
+    return cpu::PanelMultiplier::suits_processor() ? cpu::open_on<float, cpu::PanelMultiplier>(count)
+                                                   : cpu::open_on<float>(count);
   }
 }
 
@@ -10524,6 +14478,7 @@ extern template struct Cpu<Precision::automatic>;
 extern template struct Cpu<Fp32>;
 extern template struct Cpu<Bf16>;
 extern template struct Cpu<Fp64>;
+extern template struct Cpu<Int8>;
 #endif
 
 }  // namespace legere
@@ -10574,44 +14529,6 @@ struct WindowMin {
 
 }  // namespace legere
 #endif  // LEGERE_LONG_INPUT_WINDOW_MIN_HPP
-
-// ==== legere/losses/loss.hpp
-#ifndef LEGERE_LOSSES_LOSS_HPP
-#define LEGERE_LOSSES_LOSS_HPP
-// The loss axis. A loss judges one classification, on the host, and gives value and gradient in one call.
-
-#include <concepts>
-#include <optional>
-#include <span>
-#include <string>
-
-namespace legere {
-
-/// A loss may also have a member `only`, the one Decision that it serves.
-template <class T>
-concept Loss = Named<T> && requires(const T& loss, std::span<const double> logits, std::size_t target,
-                                    std::span<double> gradient) {
-  { loss.evaluate(logits, target, gradient) } -> std::convertible_to<double>;
-};
-
-struct AnyLoss {
-  std::string name{};
-  std::optional<Decision> only{};
-  LossFunction evaluate{};
-
-  template <Loss L>
-  static AnyLoss of(const L& loss) {
-    AnyLoss erased{.name = std::string(loss.name),
-                   .evaluate = [loss](auto logits, std::size_t target, auto gradient) {
-                     return loss.evaluate(logits, target, gradient);
-                   }};
-    if constexpr (requires { loss.only; }) erased.only = loss.only;
-    return erased;
-  }
-};
-
-}  // namespace legere
-#endif  // LEGERE_LOSSES_LOSS_HPP
 
 // ==== legere/losses/bce.hpp
 #ifndef LEGERE_LOSSES_BCE_HPP
@@ -10676,6 +14593,8 @@ struct Adam {
 
   static constexpr std::string_view name = "adam";
 
+  Json record() const { return record_adam_family(*this); }
+
   AdamCoefficients coefficients(const Update& update) const {
     AdamCoefficients c = bias_corrected(*this, update);
     c.epsilon *= std::sqrt(1 - std::pow(beta2, static_cast<double>(update.step)));  // It is added to sqrt(v̂).
@@ -10708,7 +14627,7 @@ inline std::optional<std::string> pairing_problem(Task task, const AnyHead& head
                                                   const AnyLongInput& long_input) {
   if (!serves(loss.only, head.decision))
     return concat("the loss ", loss.name, " does not suit the head ", head.name);
-  if (!serves(long_input.only, task)) {
+  if (!serves(long_input.only, task) || (task == Task::span && (long_input.fusion || long_input.o2u))) {
     return concat("the long-input policy ", long_input.name, " does not suit the ", name_of(task), " task");
   }
   return std::nullopt;
@@ -10766,32 +14685,110 @@ using DefaultBackend = Cpu<>;
 }  // namespace legere
 #endif  // LEGERE_PIPELINE_DEFAULTS_HPP
 
-// ==== legere/core/progress.hpp
-#ifndef LEGERE_CORE_PROGRESS_HPP
-#define LEGERE_CORE_PROGRESS_HPP
-// How long jobs report to the caller. The library itself never prints.
+// ==== legere/core/ranks.hpp
+#ifndef LEGERE_CORE_RANKS_HPP
+#define LEGERE_CORE_RANKS_HPP
+// The processes that share one job. Each runs the same program on the same data, and takes a share of the
+// work. By default there is one; train/mpi.hpp connects several.
 
-#include <cstdint>
 #include <functional>
+#include <memory>
+#include <numeric>
+#include <span>
 #include <string>
+#include <utility>
+#include <vector>
 
 namespace legere {
 
-struct Progress {
-  enum class Unit : std::uint8_t { items, bytes };
-
-  std::string stage{};  ///< What is being counted, such as "training" or the name of a download.
-  std::uint64_t done = 0;
-  std::uint64_t total = 0;  ///< 0 when unknown.
-  Unit unit = Unit::items;
-  std::string detail{};  ///< A short remark, such as the current loss.
+/// What a transport provides. Every rank must make the same calls in the same order.
+struct Transport {
+  int index = 0;
+  int count = 1;
+  int index_on_machine = 0;
+  int count_on_machine = 1;
+  /// Gives every rank the text of each.
+  std::function<std::vector<std::string>(const std::string& own)> gather{};
+  /// Replaces a flat buffer by its sum over the ranks.
+  std::function<void(const Device&, Tensor flat)> sum{};
 };
 
-/// Called on the caller's thread. An exception thrown from it cancels the job.
-using ProgressCallback = std::function<void(const Progress&)>;
+class Ranks {
+ public:
+  Ranks() = default;
+  explicit Ranks(Transport transport) : transport_(std::move(transport)) {}
+
+  int index() const { return transport_.index; }
+  int count() const { return transport_.count; }
+  int index_on_machine() const { return transport_.index_on_machine; }
+  int count_on_machine() const { return transport_.count_on_machine; }
+
+  void sum(const Device& device, Tensor flat) const {
+    if (count() > 1) transport_.sum(device, flat);
+  }
+
+  /// This rank's part of `items`. The parts follow each other, and cost about the same.
+  template <class Item, class Cost>
+  std::span<const Item> share(std::span<const Item> items, const Cost& cost_of) const {
+    double total = 0;
+    for (const Item& item : items) total += cost_of(item);
+    std::size_t first = 0;
+    std::size_t end = 0;
+    double before = 0;
+    for (const Item& item : items) {
+      const double cost = cost_of(item);
+      const auto owner = static_cast<int>((before + cost / 2) / total * count());
+      first += owner < index() ? 1 : 0;
+      end += owner <= index() ? 1 : 0;
+      before += cost;
+    }
+    return items.subspan(first, end - first);
+  }
+
+  /// Runs `work` on every rank, and gives each the results of all. If it throws on one, this throws on all,
+  /// so that none is left waiting.
+  std::vector<Json> together(const std::function<Json()>& work) const {
+    if (count() == 1) return std::vector<Json>(1, work());
+    Json outcome;
+    try {
+      outcome["result"] = work();
+    } catch (const Interrupted&) {
+      outcome["interrupted"] = true;
+    } catch (const std::exception& error) {
+      outcome["error"] = error.what();
+    }
+    std::string own;
+    Json::to_cbor(outcome, own);
+    std::vector<Json> results;
+    bool interrupted = false;
+    for (const std::string& bytes : transport_.gather(own)) {
+      Json other = Json::from_cbor(bytes);
+      if (other.contains("error")) fail(other["error"].get<std::string>());
+      interrupted = interrupted || other.contains("interrupted");
+      results.push_back(std::move(other["result"]));
+    }
+    if (interrupted) throw Interrupted();
+    return results;
+  }
+
+  /// Likewise for work that only the first rank does, such as writing a file.
+  Json ask_first(const std::function<Json()>& work) const {
+    return together([&] { return index() == 0 ? work() : Json(); }).front();
+  }
+
+  void on_first(const std::function<void()>& work) const {
+    ask_first([&] {
+      work();
+      return Json();
+    });
+  }
+
+ private:
+  Transport transport_;
+};
 
 }  // namespace legere
-#endif  // LEGERE_CORE_PROGRESS_HPP
+#endif  // LEGERE_CORE_RANKS_HPP
 
 // ==== legere/checkpoint/bytes.hpp
 #ifndef LEGERE_CHECKPOINT_BYTES_HPP
@@ -11914,8 +15911,12 @@ inline std::filesystem::path find_weight_file(const std::filesystem::path& folde
 class Weights {
  public:
   static Weights open(const std::filesystem::path& folder) {
+    return open_file(detail::weight_files::find_weight_file(folder));
+  }
+
+  /// A weights file, or the index of several.
+  static Weights open_file(const std::filesystem::path& source) {
     namespace files = detail::weight_files;
-    const std::filesystem::path source = files::find_weight_file(folder);
     return Weights(
         {source, files::is_index(source) ? files::read_shards(source) : files::read_weight_file(source)});
   }
@@ -11951,12 +15952,131 @@ class Weights {
 }  // namespace legere
 #endif  // LEGERE_CHECKPOINT_WEIGHTS_HPP
 
+// ==== legere/checkpoint/safetensors_writer.hpp
+#ifndef LEGERE_CHECKPOINT_SAFETENSORS_WRITER_HPP
+#define LEGERE_CHECKPOINT_SAFETENSORS_WRITER_HPP
+// Writing fp32 tensors as a safetensors file that transformers loads.
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace legere {
+
+struct TensorToWrite {
+  std::string name{};
+  std::vector<std::int64_t> shape{};
+  std::function<void(std::span<float>)> fill{};  ///< Writes every element, in row-major order.
+};
+
+/// Holds one tensor in memory at a time, and calls each `fill` once, in order. The file appears whole or not
+/// at all, and a Weights that maps the file it replaces keeps its old values.
+inline void write_safetensors(const std::filesystem::path& file, const std::vector<TensorToWrite>& tensors) {
+  namespace format = detail::weight_files;
+  Json entries = {{format::metadata_key, {{"format", "pt"}}}};
+  std::vector<std::size_t> sizes;
+  std::size_t begin = 0;
+  for (const TensorToWrite& tensor : tensors) {
+    require(!entries.contains(tensor.name), file.string(), ": the name ", format::Quoted{tensor.name},
+            " is used twice");
+    sizes.push_back(static_cast<std::size_t>(format::count_elements(tensor.name, tensor.shape)));
+    const std::size_t end = begin + sizes.back() * sizeof(float);
+    entries[tensor.name] = {{"dtype", "F32"}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
+    begin = end;
+  }
+
+  // The format lets the header end in spaces. They put the data on a cache line.
+  constexpr std::size_t alignment = 64;
+  std::string header = reading_json(file.string(), [&] { return entries.dump(); });
+  header.append(alignment - (sizeof(std::uint64_t) + header.size()) % alignment, ' ');
+  const std::uint64_t header_size = header.size();
+
+  AtomicFile out(file);
+  out.write({reinterpret_cast<const char*>(&header_size), sizeof(header_size)});
+  out.write(header);
+  std::vector<float> values;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    values.assign(sizes[i], 0.0F);
+    tensors[i].fill(values);
+    if (!values.empty()) out.write({reinterpret_cast<const char*>(values.data()), sizes[i] * sizeof(float)});
+  }
+  out.commit();
+}
+
+}  // namespace legere
+#endif  // LEGERE_CHECKPOINT_SAFETENSORS_WRITER_HPP
+
+// ==== legere/train/parameter_files.hpp
+#ifndef LEGERE_TRAIN_PARAMETER_FILES_HPP
+#define LEGERE_TRAIN_PARAMETER_FILES_HPP
+// A model's parameters to and from a weights file, under the names that a checkpoint gives them.
+
+#include <algorithm>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace legere {
+
+/// `prefix` goes before each name, so that one file can hold several sets of values.
+inline void add_parameters(std::vector<TensorToWrite>& tensors, const nn::ParameterTable& table,
+                           const nn::ValueSource& values, const std::string& prefix = "") {
+  for (nn::ParameterId id = 0; id < table.size(); ++id) {
+    Index first = 0;
+    for (const std::string& name : table[id].names) {
+      tensors.push_back({prefix + name, table[id].stored_shape(),
+                         [values, id, first](std::span<float> out) { values(id, first, out); }});
+      first += table[id].part_size();
+    }
+  }
+}
+
+/// Calls `read(part, first, piece)` on each piece of `out` that lies in one of the parameter's named parts.
+template <class Read>
+void for_each_part(const nn::Parameter& parameter, Index first, std::span<float> out, const Read& read) {
+  while (!out.empty()) {
+    const Index within = first % parameter.part_size();
+    const auto piece = out.first(std::min(std::ssize(out), parameter.part_size() - within));
+    read(static_cast<std::size_t>(first / parameter.part_size()), within, piece);
+    first += std::ssize(piece);
+    out = out.subspan(piece.size());
+  }
+}
+
+/// A tensor is read from front to back, and its pages are of no use after that.
+inline void read_once(const StoredTensor& tensor, Index first, std::span<float> out) {
+  tensor.read(first, out);
+  if (first + std::ssize(out) == tensor.size()) tensor.release();
+}
+
+/// What `add_parameters` wrote. The result must not outlive the table.
+inline nn::ValueSource stored_parameters(const Weights& weights, const nn::ParameterTable& table,
+                                         const std::string& prefix = "") {
+  return [weights, &table, prefix](nn::ParameterId id, Index first, std::span<float> out) {
+    for_each_part(table[id], first, out, [&](std::size_t part, Index within, std::span<float> piece) {
+      const std::string name = prefix + table[id].names[part];
+      const StoredTensor* tensor = weights.find(name);
+      require(tensor != nullptr && tensor->shape() == table[id].stored_shape(), weights.source().string(),
+              ": lacks ", name, " in this model's shape");
+      read_once(*tensor, within, piece);
+    });
+  };
+}
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_PARAMETER_FILES_HPP
+
 // ==== legere/pipeline/binding.hpp
 #ifndef LEGERE_PIPELINE_BINDING_HPP
 #define LEGERE_PIPELINE_BINDING_HPP
 // Matching a model's parameters with a checkpoint's tensors, by name and shape.
 
 #include <algorithm>
+#include <memory>
 #include <set>
 #include <string>
 #include <utility>
@@ -11998,12 +16118,13 @@ class Binding {
     unused.erase(stored_name(weights_, architecture, architecture.in_encoder("embeddings.position_ids")));
 
     for (const nn::Parameter& parameter : model.table()) {
-      Bound& bound = bound_.emplace_back(Bound{parameter, {}});
+      Bound& bound = bound_.emplace_back(Bound{parameter, {}, {}});
       for (const std::string& name : parameter.names) {
         std::string found = stored_name(weights_, architecture, name);
         if (weights_.find(found) == nullptr) found = parameter.alias;
         unused.erase(found);
         unused.erase(parameter.alias);
+        bound.starts.push_back(model.table().start_of(name));
         bound.parts.push_back(weights_.find(found));
         if (bound.parts.back() != nullptr) {
           check(*bound.parts.back(), found, parameter.stored_shape());
@@ -12021,21 +16142,13 @@ class Binding {
 
   /// The checkpoint's own values, and for a missing tensor new ones drawn from `key`.
   nn::ValueSource source(RandomKey key) const {
-    return [self = *this, key](nn::ParameterId id, Index first, std::span<float> out) {
-      const Bound& bound = self.bound_[id];
-      const Index part_size = bound.parameter.part_size();
-      while (!out.empty()) {
-        const Index within = first % part_size;
-        const auto piece = out.first(std::min(std::ssize(out), part_size - within));
-        if (const StoredTensor* tensor = bound.parts[first / part_size]) {
-          tensor->read(within, piece);
-          if (within + std::ssize(piece) == part_size) tensor->release();
-        } else {
-          self.initialise(bound.parameter.role, key[id], first, piece);
-        }
-        first += std::ssize(piece);
-        out = out.subspan(piece.size());
-      }
+    return [self = std::make_shared<const Binding>(*this), key](nn::ParameterId id, Index first,
+                                                                std::span<float> out) {
+      const Bound& bound = self->bound_[id];
+      for_each_part(bound.parameter, first, out, [&](std::size_t part, Index within, std::span<float> piece) {
+        if (bound.parts[part] != nullptr) return read_once(*bound.parts[part], within, piece);
+        for (float& value : piece) value = self->new_value(bound, part, within++, key[id]);
+      });
     };
   }
 
@@ -12043,6 +16156,7 @@ class Binding {
   struct Bound {
     nn::Parameter parameter;
     std::vector<const StoredTensor*> parts;  ///< Null where missing.
+    std::vector<nn::Start> starts;
   };
 
   static std::string spelled(const std::vector<Index>& shape) { return "[" + comma_separated(shape) + "]"; }
@@ -12056,12 +16170,13 @@ class Binding {
             " does not hold floating-point numbers");
   }
 
-  void initialise(nn::Role role, RandomKey key, Index first, std::span<float> out) const {
-    for (float& value : out) {
-      value = role == nn::Role::bias   ? 0.0F
-              : role == nn::Role::gain ? 1.0F
-                                       : static_cast<float>(initial_deviation_ * key[first++].normal());
-    }
+  float new_value(const Bound& bound, std::size_t part, Index element, RandomKey key) const {
+    const nn::Parameter& parameter = bound.parameter;
+    if (parameter.role == nn::Role::gain) return 1;
+    if (parameter.role == nn::Role::bias || bound.starts[part] == nn::Start::zero) return 0;
+    if (bound.starts[part] == nn::Start::identity)
+      return element / parameter.columns == element % parameter.columns ? 1 : 0;
+    return static_cast<float>(initial_deviation_ * key[part * parameter.part_size() + element].normal());
   }
 
   Weights weights_;
@@ -13021,9 +17136,7 @@ struct Checkpoint {
     const Config config(folder / "config.json");
     const Config settings =
         std::filesystem::exists(folder / settings_file) ? Config(folder / settings_file) : Config();
-    const auto format = settings.size("format", settings_format);
-    require(format <= settings_format, settings.source(), ": has format ", format,
-            ", from a newer legere; this one reads up to ", settings_format);
+    settings.require_format(settings_format);
     return {folder_or_id, config, settings, Tokenizer::load(folder), Weights::open(folder)};
   }
 
@@ -13071,15 +17184,20 @@ class BatchLogits {
             "the model's output is not finite: its weights are damaged, or training has diverged");
   }
 
-  /// After `fetch`. In training, `gradient` has room for that of every logit.
-  std::vector<Logits> by_sequence(std::span<double> gradient = {}) {
+  /// Of every logit, as the readers have left it.
+  std::span<const double> gradient() const { return gradient_; }
+
+  /// After `fetch`. A loss needs room for its gradient, even where no backward pass follows.
+  std::vector<Logits> by_sequence(bool for_loss) {
+    gradient_.assign(for_loss ? values_.size() : 0, 0);
     const auto width = static_cast<std::size_t>(on_device_.view.columns);
     std::vector<Logits> logits(offsets_.size() - 1);
     for (std::size_t i = 0; i < logits.size(); ++i) {
       const auto own = [&](auto all, std::size_t each) {
         return all.empty() ? all : all.subspan(offsets_[i] * each, (offsets_[i + 1] - offsets_[i]) * each);
       };
-      logits[i] = {own(std::span(values_), width), own(gradient, width), width, own(std::span(log_sums_), 1)};
+      logits[i] = {own(std::span(values_), width), own(std::span(gradient_), width), width,
+                   own(std::span(log_sums_), 1)};
     }
     return logits;
   }
@@ -13088,7 +17206,7 @@ class BatchLogits {
   const Device* device_;
   OwnedTensor on_device_;
   std::vector<std::int32_t> offsets_;
-  std::vector<double> values_;
+  std::vector<double> values_, gradient_;
   std::vector<std::optional<double>> log_sums_;
 };
 
@@ -13103,62 +17221,69 @@ class BatchLogits {
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace legere {
 
 class PackedBatch {
  public:
-  PackedBatch(std::span<const Sequence> sequences, const nn::Architecture& architecture) {
-    const auto last_type = static_cast<std::int32_t>(std::max<Index>(architecture.shape.token_types - 1, 0));
+  /// The parts of the model that the batch is to go through.
+  enum class For : std::uint8_t { encoder, top, both };
+
+  PackedBatch(std::span<const Sequence> sequences, const nn::Model& model, For parts) {
     for (const Sequence& sequence : sequences) {
-      require(std::ssize(sequence.ids) <= architecture.max_length(), "a sequence of ", sequence.ids.size(),
-              " tokens exceeds the model's limit of ", architecture.max_length());
       require(sequence.read.begin < sequence.read.end && sequence.read.end <= sequence.ids.size(),
               "a head must read at least one token, and only tokens of its sequence");
-      for (std::size_t i = 0; i < sequence.ids.size(); ++i) {
-        const auto identity =
-            static_cast<std::int32_t>(mix32(static_cast<std::uint32_t>(sequence.key.bits + i)));
-        if (sequence.read.contains({i, i + 1})) {
-          read_rows_.push_back(static_cast<std::int32_t>(ids_.size()));
-          read_.identities.push_back(identity);
-        }
-        ids_.push_back(sequence.ids[i]);
-        positions_.push_back(static_cast<std::int32_t>(architecture.first_position + i));
-        types_.push_back(i < sequence.passage_begin ? 0 : std::min(sequence.passage_type, last_type));
-        tokens_.identities.push_back(identity);
-      }
-      sequences_.identities.push_back(static_cast<std::int32_t>(sequence.key.bits >> 32));
-      for (Layout* layout : {&tokens_, &read_, &sequences_}) layout->end_sequence();
+      for (std::size_t i = sequence.read.begin; i < sequence.read.end; ++i) read_.add(identity(sequence, i));
+      read_.end_segment();
+      if (parts != For::top) add_tokens(sequence, model.architecture());
+    }
+    for (std::size_t first = 0, end = 0; parts != For::encoder && first < sequences.size(); first = end) {
+      for (++end; end < sequences.size() && sequences[end].continues;) ++end;
+      sequences_.add(static_cast<std::int32_t>(sequences[first].key.bits >> 32));
+      sequences_.end_segment();
+      if (model.fuses()) add_windows(first, end);
     }
   }
 
+  Index read_count() const { return std::ssize(read_.identities); }
+
   nn::Batch upload(const Device& device, nn::Arena& arena) const {
-    // No list is longer than the tokens and one, and there are ten of them.
-    const Tensor room = arena.take(DType::int32, 1, 10 * (std::ssize(ids_) + 1));
+    nn::Batch batch;
+    std::vector<std::pair<const Numbers*, Tensor*>> lists{{&ids_, &batch.ids},
+                                                          {&positions_, &batch.positions},
+                                                          {&types_, &batch.types},
+                                                          {&across_rows_, &batch.across_rows}};
+    if (read_rows_.size() < ids_.size()) lists.emplace_back(&read_rows_, &batch.read_rows);
+    for (const auto& [layout, placed] : {std::pair{&tokens_, &batch.tokens},
+                                         {&read_, &batch.read},
+                                         {&sequences_, &batch.sequences},
+                                         {&across_, &batch.across},
+                                         {&fused_, &batch.fused}}) {
+      placed->segments.longest = layout->longest;
+      lists.emplace_back(&layout->offsets, &placed->segments.offsets);
+      lists.emplace_back(&layout->identities, &placed->identities);
+    }
+
     Numbers all;
-    const auto place = [&](const Numbers& numbers) {
-      const Tensor placed = room.column_range(std::ssize(all), std::ssize(numbers));
-      all.insert(all.end(), numbers.begin(), numbers.end());
-      return placed;
-    };
-    const auto place_layout = [&](const Layout& layout) -> nn::RowLayout {
-      return {{place(layout.offsets), layout.longest}, place(layout.identities)};
-    };
-    const nn::Batch batch{.ids = place(ids_),
-                          .positions = place(positions_),
-                          .types = place(types_),
-                          .tokens = place_layout(tokens_),
-                          .read_rows = read_rows_.size() < ids_.size() ? place(read_rows_) : Tensor{},
-                          .read = place_layout(read_),
-                          .sequences = place_layout(sequences_)};
-    device.upload(host_tensor(all), room.column_range(0, std::ssize(all)));
+    for (const auto& [numbers, placed] : lists) all.insert(all.end(), numbers->begin(), numbers->end());
+    const Tensor room = arena.take(DType::int32, 1, std::ssize(all));
+    device.upload(host_tensor(all), room);
+    Index first = 0;
+    for (const auto& [numbers, placed] : lists) {
+      *placed = room.column_range(first, std::ssize(*numbers));
+      first += placed->columns;
+    }
     return batch;
   }
 
   /// Where each sequence's rows begin among `rows`, which came from `batch`; and where the last ends.
   std::span<const std::int32_t> offsets_of(const nn::Rows& rows, const nn::Batch& batch) const {
-    return (rows.layout == &batch.sequences ? sequences_ : read_).offsets;
+    return (rows.layout == &batch.sequences ? sequences_
+            : rows.layout == &batch.fused   ? fused_
+                                            : read_)
+        .offsets;
   }
 
  private:
@@ -13169,14 +17294,47 @@ class PackedBatch {
     Numbers identities;
     Index longest = 0;
 
-    void end_sequence() {
+    void add(std::int32_t identity) { identities.push_back(identity); }
+    void end_segment() {
       longest = std::max(longest, std::ssize(identities) - offsets.back());
       offsets.push_back(static_cast<std::int32_t>(identities.size()));
     }
   };
 
-  Numbers ids_, positions_, types_, read_rows_;
-  Layout tokens_, read_, sequences_;
+  static std::int32_t identity(const Sequence& sequence, std::size_t token) {
+    return static_cast<std::int32_t>(mix32(static_cast<std::uint32_t>(sequence.key.bits + token)));
+  }
+
+  void add_tokens(const Sequence& sequence, const nn::Architecture& architecture) {
+    require(std::ssize(sequence.ids) <= architecture.max_length(), "a sequence of ", sequence.ids.size(),
+            " tokens exceeds the model's limit of ", architecture.max_length());
+    const auto last_type = static_cast<std::int32_t>(std::max<Index>(architecture.shape.token_types - 1, 0));
+    for (std::size_t i = 0; i < sequence.ids.size(); ++i) {
+      if (sequence.read.contains({i, i + 1})) read_rows_.push_back(static_cast<std::int32_t>(ids_.size()));
+      ids_.push_back(sequence.ids[i]);
+      positions_.push_back(static_cast<std::int32_t>(architecture.first_position + i));
+      types_.push_back(i < sequence.passage_begin ? 0 : std::min(sequence.passage_type, last_type));
+      tokens_.add(identity(sequence, i));
+    }
+    tokens_.end_segment();
+  }
+
+  /// The sequences from `first` up to `end` are windows of one passage, so each has as many rows that are
+  /// read.
+  void add_windows(std::size_t first, std::size_t end) {
+    for (std::int32_t row = 0; row < read_.offsets[first + 1] - read_.offsets[first]; ++row) {
+      for (std::size_t window = first; window < end; ++window) {
+        across_rows_.push_back(read_.offsets[window] + row);
+        across_.add(read_.identities[across_rows_.back()]);
+      }
+      across_.end_segment();
+      fused_.add(read_.identities[read_.offsets[first] + row]);
+    }
+    fused_.end_segment();
+  }
+
+  Numbers ids_, positions_, types_, read_rows_, across_rows_;
+  Layout tokens_, read_, sequences_, across_, fused_;
 };
 
 }  // namespace legere
@@ -13187,34 +17345,45 @@ class PackedBatch {
 #define LEGERE_TASK_RUNNER_HPP
 // Runs sequences through a model: forward for their logits, and backward for a loss on them.
 // A runner owns the activations' memory, so each thread has its own; the model and its values are shared.
+//
+// Sequences that share one loss, or whose windows are fused, may together exceed the token budget. The
+// encoder then takes them in parts, and only the few rows that the head reads are kept. For the gradient,
+// each part is encoded a second time. So memory depends on the budget alone.
 
 #include <functional>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace legere {
 
+/// How a batch is cut to fit in memory. It changes the result by rounding only.
+struct MicroBatching {
+  Index token_budget = 0;
+  bool recompute = false;  ///< Keep only each block's input for the backward pass.
+};
+
 class Runner {
  public:
-  /// Receives one Logits for each sequence.
+  /// Receives one Logits for each sequence, or for each set of fused windows.
   using Reader = std::function<void(std::span<const Logits>)>;
 
-  Runner(const Device& device, const nn::Model& model, std::span<const nn::ParameterViews> parameters)
-      : device_(&device), model_(&model), parameters_(parameters), arena_(device) {}
+  /// `before_pass` may throw, to stop long work soon.
+  Runner(const Device& device, const nn::Model& model, std::span<const nn::ParameterViews> parameters,
+         MicroBatching batching, std::function<void()> before_pass = {})
+      : device_(&device),
+        model_(&model),
+        parameters_(parameters),
+        batching_(batching),
+        before_pass_(std::move(before_pass)),
+        arena_(device) {}
 
-  Index token_budget() const { return device_->info().token_budget; }
+  Index token_budget() const { return batching_.token_budget; }
 
   /// A forward pass that returns without waiting for the device.
   BatchLogits start(std::span<const Sequence> sequences, const std::optional<nn::Noise>& noise) {
     return run(sequences, noise, nullptr);
-  }
-
-  void forward(std::span<const Sequence> sequences, const std::optional<nn::Noise>& noise,
-               const Reader& read) {
-    BatchLogits logits = start(sequences, noise);
-    logits.fetch();
-    read(logits.by_sequence());
   }
 
   /// `differentiate` fills in the logits' gradients, which then add to those of the parameters.
@@ -13224,30 +17393,100 @@ class Runner {
   }
 
  private:
-  BatchLogits run(std::span<const Sequence> sequences, const std::optional<nn::Noise>& noise,
-                  const Reader* differentiate) {
-    const bool backward = differentiate != nullptr;
-    const nn::Arena::Scope whole_pass(arena_);
-    const PackedBatch packed(sequences, model_->architecture());
-    const nn::Batch batch = packed.upload(*device_, arena_);
-    nn::Pass pass(*device_, parameters_, arena_, batch, backward, noise);
-    nn::Model::Cache cache;
-    const nn::Rows output = model_->forward(pass, cache);
-    BatchLogits logits(*device_, output.values, packed.offsets_of(output, batch));
-    if (!backward) return logits;
+  using Part = std::span<const Sequence>;
+
+  /// Sequences on the device, and a pass over them. Their activations last as long as it does.
+  struct Loaded {
+    Loaded(Runner& runner, Part sequences, PackedBatch::For parts, bool backward,
+           const std::optional<nn::Noise>& noise)
+        : memory(runner.arena_),
+          packed(sequences, *runner.model_, parts),
+          batch(packed.upload(*runner.device_, runner.arena_)),
+          pass(*runner.device_, runner.parameters_, runner.arena_, batch, runner.keep(backward), noise) {
+      if (runner.before_pass_) runner.before_pass_();
+    }
+
+    nn::Arena::Scope memory;
+    PackedBatch packed;
+    nn::Batch batch;
+    nn::Pass pass;
+    nn::Model::EncoderCache cache;
+  };
+
+  nn::Keep keep(bool backward) const {
+    return !backward ? nn::Keep::nothing : batching_.recompute ? nn::Keep::block_inputs : nn::Keep::all;
+  }
+
+  std::vector<Part> split(Part sequences) const {
+    std::vector<Part> parts;
+    while (!sequences.empty()) {
+      std::size_t count = 1;
+      for (Index tokens = std::ssize(sequences[0].ids); count < sequences.size(); ++count) {
+        tokens += std::ssize(sequences[count].ids);
+        if (tokens > token_budget()) break;
+      }
+      parts.push_back(sequences.first(count));
+      sequences = sequences.subspan(count);
+    }
+    return parts;
+  }
+
+  /// Encodes each part, and calls `use` with it, its states, and the rows of `all` that correspond to them.
+  template <class Use>
+  void encode_each(std::span<const Part> parts, bool backward, const std::optional<nn::Noise>& noise,
+                   Tensor all, const Use& use) {
+    Index first = 0;
+    for (const Part sequences : parts) {
+      Loaded part(*this, sequences, PackedBatch::For::encoder, backward, noise);
+      const Tensor states = model_->encode(part.pass, part.cache).values;
+      use(part, states, all.row_range(first, states.rows));
+      first += states.rows;
+    }
+  }
+
+  BatchLogits run(Part sequences, const std::optional<nn::Noise>& noise, const Reader* differentiate) {
+    const std::vector<Part> parts = split(sequences);
+    const bool at_once = parts.size() == 1;
+    Loaded whole(*this, sequences, at_once ? PackedBatch::For::both : PackedBatch::For::top,
+                 differentiate != nullptr, noise);
+    nn::Pass& pass = whole.pass;
+
+    nn::Rows states;
+    if (at_once) {
+      states = model_->encode(pass, whole.cache);
+    } else {
+      states = {pass.activations(whole.packed.read_count(), model_->architecture().shape.hidden),
+                &whole.batch.read};
+      encode_each(parts, false, noise, states.values, [&](const Loaded& part, Tensor found, Tensor place) {
+        device_->copy(found, place);
+        pass.go_to_site(part.pass.site());
+      });
+    }
+    nn::Chain::Cache top;
+    const nn::Rows output = model_->top().forward(pass, states, top);
+    BatchLogits logits(*device_, output.values, whole.packed.offsets_of(output, whole.batch));
+    if (differentiate == nullptr) return logits;
 
     logits.fetch();
-    std::vector<double> gradient(output.values.size());
-    (*differentiate)(logits.by_sequence(gradient));
+    (*differentiate)(logits.by_sequence(true));
     const Tensor d_logits = pass.like(output.values);
-    device_->upload(host_tensor(gradient).reshaped(d_logits.rows, d_logits.columns), d_logits);
-    model_->backward(pass, d_logits, cache);
+    device_->upload(host_tensor(logits.gradient()).reshaped(d_logits.rows, d_logits.columns), d_logits);
+    const Tensor d_states = model_->top().backward(pass, d_logits, top);
+    if (at_once) {
+      model_->encode_backward(pass, d_states, whole.cache);
+    } else {
+      encode_each(parts, true, noise, d_states, [&](Loaded& part, Tensor, Tensor d_own) {
+        model_->encode_backward(part.pass, d_own, part.cache);
+      });
+    }
     return logits;
   }
 
   const Device* device_;
   const nn::Model* model_;
   std::span<const nn::ParameterViews> parameters_;
+  MicroBatching batching_;
+  std::function<void()> before_pass_;
   nn::Arena arena_;
 };
 
@@ -13263,6 +17502,7 @@ class Runner {
 
 #include <algorithm>
 #include <functional>
+#include <future>
 #include <iterator>
 #include <optional>
 #include <utility>
@@ -13272,11 +17512,14 @@ namespace legere {
 
 class BatchQueue {
  public:
-  enum class Direction : std::uint8_t { forward, forward_backward };
+  enum class Purpose : std::uint8_t { logits, loss, gradient };
 
-  explicit BatchQueue(Runner& runner, std::optional<nn::Noise> noise = {},
-                      Direction direction = Direction::forward)
-      : runner_(&runner), noise_(noise), direction_(direction) {}
+  explicit BatchQueue(Runner& runner, std::optional<nn::Noise> noise = {}, Purpose purpose = Purpose::logits)
+      : runner_(&runner), noise_(noise), purpose_(purpose) {}
+
+  /// From here on a batch may be read on another thread, while the next runs. No reader outlasts the call
+  /// that started it.
+  void read_in_parallel() { parallel_ = true; }
 
   /// The sequences of one call stay together in one batch, and `read` sees them all.
   void add(std::vector<Sequence> sequences, Runner::Reader read) {
@@ -13284,7 +17527,7 @@ class BatchQueue {
     for (const Sequence& sequence : sequences) tokens += std::ssize(sequence.ids);
     if (tokens_ + tokens > runner_->token_budget()) run_waiting();
     tokens_ += tokens;
-    readers_.emplace_back(sequences.size(), std::move(read));
+    readers_.emplace_back(std::ranges::count(sequences, false, &Sequence::continues), std::move(read));
     std::ranges::move(sequences, std::back_inserter(sequences_));
   }
 
@@ -13307,7 +17550,7 @@ class BatchQueue {
   }
 
  private:
-  /// Each with the number of its sequences.
+  /// Each with the number of its Logits.
   using Readers = std::vector<std::pair<std::size_t, Runner::Reader>>;
 
   struct Running {
@@ -13326,9 +17569,13 @@ class BatchQueue {
   void run_waiting() {
     std::optional<Running> finished = std::exchange(running_, std::nullopt);
     if (finished) finished->logits.fetch();
+    const bool overlap = parallel_ && finished && !sequences_.empty();
+    auto reading = std::async(overlap ? std::launch::async : std::launch::deferred, [&] {
+      if (finished) hand_out(finished->readers, finished->logits.by_sequence(purpose_ == Purpose::loss));
+    });
     if (!sequences_.empty()) {
       Readers readers = std::exchange(readers_, {});
-      if (direction_ == Direction::forward) {
+      if (purpose_ != Purpose::gradient) {
         running_ = Running{runner_->start(sequences_, noise_), std::move(readers)};
       } else {
         runner_->forward_backward(sequences_, noise_, [&](auto logits) { hand_out(readers, logits); });
@@ -13336,12 +17583,13 @@ class BatchQueue {
       sequences_.clear();
       tokens_ = 0;
     }
-    if (finished) hand_out(finished->readers, finished->logits.by_sequence());
+    reading.get();
   }
 
   Runner* runner_;
   std::optional<nn::Noise> noise_;
-  Direction direction_;
+  Purpose purpose_;
+  bool parallel_ = false;
   std::vector<Sequence> sequences_;
   Readers readers_;
   std::optional<Running> running_;
@@ -13357,7 +17605,10 @@ class BatchQueue {
 // What a task hands to the training loop.
 
 #include <functional>
+#include <numeric>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace legere {
@@ -13369,14 +17620,33 @@ struct Sample {
   std::function<double(std::span<const Logits>)> loss{};
 };
 
+/// What is known of a sample before it is built.
+struct SampleOrigin {
+  std::size_t example = 0;              ///< The position of its example in the data.
+  std::optional<std::size_t> option{};  ///< If it judges one option alone.
+  std::size_t window = 0;               ///< If it is tied to one.
+  std::size_t windows = 1;              ///< Of the whole passage.
+  bool gold = false;                    ///< It says that its window supports the right answer.
+  Index tokens = 0;                     ///< Its cost, in tokens that go forward and backward.
+};
+
 /// Samples are built when their step comes, so the set holds each passage's tokens only once.
 struct TrainingSet {
-  std::size_t size = 0;
+  std::vector<SampleOrigin> origins{};
   /// Builds the samples with the given numbers. It may consult the model through `scout`, which runs forward
   /// under the step's own dropout. Sequences take their keys from their sample's number.
   std::function<std::vector<Sample>(std::span<const std::size_t> numbers, BatchQueue& scout)> build{};
   /// Labelled answers that lie whole in no window, so that no sample teaches them.
   std::size_t unreachable = 0;
+  Index longest_sequence = 0;
+
+  std::size_t size() const { return origins.size(); }
+
+  std::vector<std::size_t> all_numbers() const {
+    std::vector<std::size_t> all(size());
+    std::iota(all.begin(), all.end(), 0);
+    return all;
+  }
 };
 
 }  // namespace legere
@@ -13388,6 +17658,9 @@ struct TrainingSet {
 // A model's trainable values, and the gradient of a batch's loss with respect to them.
 
 #include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -13396,51 +17669,109 @@ struct TrainingSet {
 
 namespace legere {
 
+struct BatchLosses {
+  std::vector<double> each{};
+  /// Their sum for a model that ignores its input, and gives every logit the mean of those of the batch
+  /// before.
+  double by_chance = 0;
+
+  double sum() const { return std::accumulate(each.begin(), each.end(), 0.0); }
+};
+
 class Learner {
  public:
   /// `new_tensors` names those whose starting values are random.
-  Learner(const Device& device, const nn::Model& model, const nn::ValueSource& start,
-          std::vector<std::string> new_tensors)
+  Learner(const Device& device, const nn::Model& model, nn::ValueSource start,
+          std::vector<std::string> new_tensors, MicroBatching batching, std::function<void()> before_pass)
       : device_(&device),
         model_(&model),
+        start_(std::move(start)),
         new_tensors_(std::move(new_tensors)),
-        parameters_(device, model.table(), start),
-        runner_(device, model, parameters_.views()) {}
+        parameters_(device, model.table(), start_),
+        runner_(device, model, parameters_.views(), batching, std::move(before_pass)) {}
 
   const Device& device() const { return *device_; }
   const nn::ParameterTable& table() const { return model_->table(); }
   const nn::TrainableParameters& parameters() const { return parameters_; }
+
   bool is_new(nn::ParameterId id) const {
     return std::ranges::count(new_tensors_, table()[id].names.front()) > 0;
   }
 
-  /// Returns the mean loss of the numbered samples, and adds its gradient to the parameters'. The samples
-  /// run in as many micro-batches as the token budget demands; each weighs the same wherever it falls.
-  double accumulate(const TrainingSet& set, std::span<const std::size_t> numbers,
-                    const std::optional<nn::Noise>& noise) {
-    BatchQueue scout(runner_, noise);
-    BatchQueue queue(runner_, noise, BatchQueue::Direction::forward_backward);
-    const double weight = 1 / static_cast<double>(numbers.size());
-    double mean = 0;
-    for (Sample& sample : set.build(numbers, scout)) {
-      queue.add(std::move(sample.sequences),
-                [&, loss = std::move(sample.loss)](std::span<const Logits> outputs) {
-                  mean += weight * loss(outputs);
-                  for (const Logits& logits : outputs) {
-                    for (double& slope : logits.gradient) slope *= weight;
-                  }
-                });
+  void return_to_start() { parameters_.assign(start_); }
+
+  /// Adds `weight` times each numbered sample's gradient to the parameters'. The samples run in as many
+  /// micro-batches as the token budget demands; each weighs the same wherever it falls.
+  BatchLosses accumulate(const TrainingSet& set, std::span<const std::size_t> numbers, double weight,
+                         const std::optional<nn::Noise>& noise) {
+    BatchLosses losses;
+    double logit_sum = 0;
+    double logit_count = 0;
+    for_each_sample(set, numbers, noise, BatchQueue::Purpose::gradient,
+                    [&](const Loss& loss, std::span<const Logits> outputs) {
+                      losses.each.push_back(loss(outputs));
+                      losses.by_chance += loss_by_chance(loss, outputs);
+                      for (const Logits& logits : outputs) {
+                        for (double& slope : logits.gradient) slope *= weight;
+                        logit_sum += std::reduce(logits.values.begin(), logits.values.end());
+                        logit_count += logits.values.size();
+                      }
+                    });
+    require(std::isfinite(losses.sum()), "the loss is not finite; try a lower learning rate");
+    if (logit_count > 0) mean_logit_ = logit_sum / logit_count;
+    return losses;
+  }
+
+  /// The sum of the samples' losses, without dropout or gradients.
+  double total_loss(const TrainingSet& set, std::span<const std::size_t> numbers) {
+    constexpr std::size_t at_once = 256;  // Built samples take memory.
+    double total = 0;
+    for (std::size_t first = 0; first < numbers.size(); first += at_once) {
+      for_each_sample(set, numbers.subspan(first, std::min(at_once, numbers.size() - first)), std::nullopt,
+                      BatchQueue::Purpose::loss,
+                      [&](const Loss& loss, std::span<const Logits> outputs) { total += loss(outputs); });
     }
-    queue.flush();
-    return mean;
+    return total;
   }
 
  private:
+  using Loss = decltype(Sample::loss);
+
+  void for_each_sample(const TrainingSet& set, std::span<const std::size_t> numbers,
+                       const std::optional<nn::Noise>& noise, BatchQueue::Purpose purpose,
+                       const std::function<void(const Loss&, std::span<const Logits>)>& read) {
+    BatchQueue scout(runner_, noise);
+    BatchQueue queue(runner_, noise, purpose);
+    for (Sample& sample : set.build(numbers, scout)) {
+      queue.add(std::move(sample.sequences), [&read, loss = std::move(sample.loss)](
+                                                 std::span<const Logits> outputs) { read(loss, outputs); });
+    }
+    queue.flush();
+  }
+
+  double loss_by_chance(const Loss& loss, std::span<const Logits> outputs) const {
+    std::size_t most = 0;
+    for (const Logits& logits : outputs) most = std::max(most, logits.values.size());
+    const std::vector<double> constant(most, mean_logit_);
+    std::vector<double> ignored(most);
+    std::vector<std::optional<double>> log_sums(most / outputs.front().width);
+    std::vector<Logits> blind;
+    blind.reserve(outputs.size());
+    for (const Logits& logits : outputs) {
+      const std::size_t size = logits.values.size();
+      blind.push_back(
+          {std::span(constant).first(size), std::span(ignored).first(size), logits.width, log_sums});
+    }
+    return loss(blind);
+  }
+
   const Device* device_;
   const nn::Model* model_;
+  nn::ValueSource start_;
   std::vector<std::string> new_tensors_;
   nn::TrainableParameters parameters_;
   Runner runner_;
+  double mean_logit_ = 0;
 };
 
 }  // namespace legere
@@ -13452,7 +17783,10 @@ class Learner {
 // A model with values on a device: what a pipeline holds, whatever its task and policies.
 // It is immutable and cheap to copy; training gives a new one.
 
+#include <functional>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13462,16 +17796,24 @@ namespace legere {
 class Network {
  public:
   Network(Checkpoint checkpoint, const AnyEncoder& encoder, const AnyHead& head,
-          std::shared_ptr<const Device> device)
+          std::shared_ptr<const Device> device, const nn::HeadBuilder& fusion = {})
       : checkpoint_(std::move(checkpoint)),
-        head_name_(head.name),
         device_(std::move(device)),
-        model_(std::make_shared<const nn::Model>(describe(checkpoint_, encoder), head.network)) {
+        model_(std::make_shared<const nn::Model>(describe(checkpoint_, encoder), head.network, fusion)) {
     const Binding binding(checkpoint_.weights, *model_);
     missing_ = binding.missing();
     unused_ = binding.unused();
     values_ = [binding](RandomKey key) { return binding.source(key); };
-    if (missing_.empty()) pack();
+    if (!missing_.empty()) {
+      unready_ = concat(checkpoint_.name, " has no trained ", head.name, " head",
+                        fusion ? " over fused windows" : "", " (it lacks ", missing_.front(),
+                        "); fine-tune it first, or use a checkpoint that has one");
+    } else if (!fusion && checkpoint_.settings.get("fuses_windows", false)) {
+      unready_ =
+          concat(checkpoint_.name, " was trained with the long-input policy ",
+                 checkpoint_.settings.get<std::string>("long_input", ""),
+                 ", and its head reads what that gives; load it with that policy, or fine-tune it first");
+    }
   }
 
   const Checkpoint& checkpoint() const { return checkpoint_; }
@@ -13480,32 +17822,62 @@ class Network {
   const nn::Model& model() const { return *model_; }
   const std::vector<std::string>& missing_tensors() const { return missing_; }
   const std::vector<std::string>& unused_tensors() const { return unused_; }
+  bool is_ready() const { return unready_.empty(); }
 
   /// The unrounded values. Refuses a head that was never trained.
   nn::ValueSource values() const {
-    require_head();
+    require(is_ready(), unready_);
     return values_({});
   }
 
-  /// For prediction; it must not outlive the network.
-  Runner runner() const {
-    require_head();
-    return {*device_, *model_, packed_->views()};
+  /// Where training starts. `key` draws the tensors that the checkpoint lacks.
+  nn::ValueSource starting_values(RandomKey key) const { return values_(key); }
+
+  /// The weights as prediction uses them. They are packed at the first call, since training has no use for
+  /// them.
+  const nn::PackedParameters& packed() const {
+    const std::scoped_lock lock(packed_->mutex);
+    if (!packed_->parameters) packed_->parameters.emplace(*device_, model_->table(), values());
+    return *packed_->parameters;
   }
 
-  /// For training; it must not outlive the network. `key` draws the tensors that the checkpoint lacks.
-  Learner learner(RandomKey key) const { return {*device_, *model_, values_(key), missing_}; }
+  /// For prediction; it must not outlive the network.
+  Runner runner(std::function<void()> before_pass = {}) const {
+    return {*device_, *model_, packed().views(), {device_->info().token_budget}, std::move(before_pass)};
+  }
 
-  /// The same model with the learner's values, which must not change while the result is in use.
-  Network with_values_of(const Learner& learner) const {
-    Network trained = *this;
+  /// For training; it must not outlive the network.
+  Learner learner(RandomKey key, std::optional<MicroBatching> batching = {},
+                  std::function<void()> before_pass = {}) const {
+    return {*device_,
+            *model_,
+            values_(key),
+            missing_,
+            batching.value_or(MicroBatching{device_->info().token_budget}),
+            std::move(before_pass)};
+  }
+
+  Network without_packed_weights() const {
+    Network same = *this;
+    same.packed_ = std::make_shared<Packed>();
+    return same;
+  }
+
+  /// The same model with trained values, which must not change while the result is in use.
+  Network with_values(nn::ValueSource source) const {
+    Network trained = without_packed_weights();
     trained.missing_.clear();
-    trained.values_ = [source = learner.parameters().source()](RandomKey) { return source; };
-    trained.pack();
+    trained.unready_.clear();
+    trained.values_ = [source = std::move(source)](RandomKey) { return source; };
     return trained;
   }
 
  private:
+  struct Packed {
+    std::mutex mutex;
+    std::optional<nn::PackedParameters> parameters;
+  };
+
   static nn::Architecture describe(const Checkpoint& checkpoint, const AnyEncoder& encoder) {
     nn::Architecture architecture = encoder.describe(checkpoint.config);
     architecture.tied_decoder =
@@ -13516,32 +17888,69 @@ class Network {
     return architecture;
   }
 
-  void require_head() const {
-    if (missing_.empty()) return;
-    fail(checkpoint_.name, " has no trained ", head_name_, " head (it lacks ", missing_.front(),
-         "); fine-tune it first, or use a checkpoint that has one");
-  }
-
-  void pack() { packed_ = std::make_shared<const nn::PackedParameters>(*device_, model_->table(), values()); }
-
   Checkpoint checkpoint_;
-  std::string head_name_;
   std::shared_ptr<const Device> device_;
   std::shared_ptr<const nn::Model> model_;
   std::vector<std::string> missing_, unused_;
+  std::string unready_;  ///< Why it can neither predict nor be saved, if so.
   std::function<nn::ValueSource(RandomKey)> values_;
-  std::shared_ptr<const nn::PackedParameters> packed_;
+  std::shared_ptr<Packed> packed_ = std::make_shared<Packed>();
 };
 
 }  // namespace legere
 #endif  // LEGERE_PIPELINE_NETWORK_HPP
 
+// ==== legere/pipeline/passages.hpp
+#ifndef LEGERE_PIPELINE_PASSAGES_HPP
+#define LEGERE_PIPELINE_PASSAGES_HPP
+// What is made of each passage, made once for all its questions, in whatever order they come.
+
+#include <memory>
+#include <span>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+
+namespace legere {
+
+/// It lets go of a passage at its last question, so memory holds few where a passage's questions are
+/// neighbours.
+template <class Prepared>
+class Passages {
+ public:
+  /// The examples must outlive it.
+  template <class Example>
+  explicit Passages(std::span<const Example> examples) {
+    for (const Example& example : examples) ++slots_[example.context.view()].uses_left;
+  }
+
+  template <class Prepare>
+  std::shared_ptr<const Prepared> get(std::string_view text, const Prepare& prepare) {
+    Slot& slot = slots_.at(text);
+    if (!slot.prepared) slot.prepared = std::make_shared<const Prepared>(prepare());
+    return --slot.uses_left > 0 ? slot.prepared : std::exchange(slot.prepared, nullptr);
+  }
+
+ private:
+  struct Slot {
+    std::size_t uses_left = 0;
+    std::shared_ptr<const Prepared> prepared;
+  };
+
+  std::unordered_map<std::string_view, Slot> slots_;
+};
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_PASSAGES_HPP
+
 // ==== legere/pipeline/reading.hpp
 #ifndef LEGERE_PIPELINE_READING_HPP
 #define LEGERE_PIPELINE_READING_HPP
-// What the two tasks share: their lengths, passages tokenized once, and errors that name the example.
+// What the two tasks share: their lengths, errors that name the example, and the loop of prediction.
 
 #include <algorithm>
+#include <functional>
+#include <future>
 #include <memory>
 #include <span>
 #include <string>
@@ -13553,7 +17962,20 @@ namespace legere {
 struct PredictOptions {
   int top_k = 1;  ///< For span: how many of the best spans an Answer lists.
   ProgressCallback on_progress{};
+  Ranks ranks{};            ///< Each predicts a share of the examples, and all get every result.
+  bool keep_going = false;  ///< A malformed example gets a result with an `error`, and the others their own.
+  bool disjoint = false;    ///< For span: the `top_k` spans do not overlap.
+  /// Asked before each batch. On true, prediction throws Interrupted.
+  std::function<bool()> should_stop{};
 };
+
+inline int usual_max_length(const nn::Architecture& architecture) {
+  return static_cast<int>(std::min<Index>(512, architecture.max_length()));
+}
+
+inline int usual_overlap(Task task, int max_length) {
+  return task == Task::span ? std::min(128, max_length / 3) : 0;
+}
 
 /// A long-input policy with its settings resolved: its own, else the saved model's, else the defaults.
 class Windowing {
@@ -13561,6 +17983,7 @@ class Windowing {
   Windowing(AnyLongInput policy, Task task, const Network& network)
       : policy_(std::move(policy)), task_(task), budget_(resolve(policy_, task, network)) {}
 
+  const AnyLongInput& policy() const { return policy_; }
   std::size_t longest_question() const { return budget_.longest_question(); }
 
   std::vector<TokenRange> windows(std::size_t passage_length, std::size_t question_length) const {
@@ -13577,15 +18000,16 @@ class Windowing {
  private:
   static LengthBudget resolve(const AnyLongInput& policy, Task task, const Network& network) {
     const Config saved = network.checkpoint().settings_for(task);
-    const Index limit = network.model().architecture().max_length();
-    const int saved_length = saved.get("max_length", static_cast<int>(std::min<Index>(512, limit)));
+    const nn::Architecture& architecture = network.model().architecture();
+    const int saved_length = saved.get("max_length", usual_max_length(architecture));
     const int length = policy.max_length.value_or(saved_length);
-    int overlap = task == Task::span ? std::min(128, length / 3) : 0;
+    int overlap = usual_overlap(task, length);
     if (saved.get<std::string>("long_input", "") == policy.name) {
       overlap = saved.get("overlap", overlap);
       if (length < saved_length) overlap = std::min(overlap, length / 3);
     }
-    return {length, policy.overlap.value_or(overlap), limit, network.tokenizer().pair_template()};
+    return {length, policy.overlap.value_or(overlap), architecture.max_length(),
+            network.tokenizer().pair_template()};
   }
 
   AnyLongInput policy_;
@@ -13593,40 +18017,11 @@ class Windowing {
   LengthBudget budget_;
 };
 
-/// Remembers what was made of the latest passage, since a passage's questions come one after another.
-template <class Prepared>
-class LatestPassage {
- public:
-  template <class Prepare>
-  std::shared_ptr<const Prepared> get(const SharedText& text, const Prepare& prepare) {
-    if (!prepared_ || (text.view().data() != text_.view().data() && text.view() != text_.view())) {
-      prepared_ = std::make_shared<const Prepared>(prepare());
-      text_ = text;
-    }
-    return prepared_;
-  }
-
- private:
-  SharedText text_;
-  std::shared_ptr<const Prepared> prepared_;
-};
-
-/// Runs `work`, putting the example's id in front of any error.
-template <class Work>
-auto naming_example(const std::string& id, const Work& work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    if (id.empty()) throw;
-    fail("example \"", id, "\": ", error.what());
-  }
-}
-
 template <class Example>
 void require_utf8_texts(std::span<const Example> examples) {
   const char* latest_passage = nullptr;
   for (const Example& example : examples) {
-    naming_example(example.id, [&] {
+    detail::naming_example(example.id, [&] {
       require_utf8(example.question);
       if (std::exchange(latest_passage, example.context.view().data()) != example.context.view().data()) {
         require_utf8(example.context);
@@ -13635,24 +18030,49 @@ void require_utf8_texts(std::span<const Example> examples) {
   }
 }
 
-/// The loop of prediction. `enqueue(example, queue, result)` adds the work that fills in one result.
-template <class Result, class Example, class Enqueue>
+/// The loop of prediction. `prepare(example)` tokenizes, and `enqueue(example, prepared, queue, result)` adds
+/// the work that fills in one result. While the model reads one block of examples, another thread prepares
+/// the next, and a third decodes the batch before.
+template <class Result, class Example, class Prepare, class Enqueue>
 std::vector<Result> predict_each(const Network& network, std::span<const Example> examples,
-                                 const ProgressCallback& on_progress, const Enqueue& enqueue) {
-  Runner runner = network.runner();
+                                 const PredictOptions& options, const Prepare& prepare,
+                                 const Enqueue& enqueue) {
+  const auto prepare_block = [&](std::size_t first) {
+    constexpr std::size_t block_bytes = 1 << 16;
+    std::vector<std::invoke_result_t<Prepare, const Example&>> block;
+    for (std::size_t i = first, bytes = 0; i < examples.size() && bytes < block_bytes; ++i) {
+      block.push_back(prepare(examples[i]));
+      bytes += 64 + examples[i].question.size() + examples[i].context.size();
+    }
+    return block;
+  };
+
+  Runner runner = network.runner([&] {
+    if (options.should_stop && options.should_stop()) throw Interrupted();
+  });
+  const bool has_threads = network.device().info().threads > 1;
   BatchQueue queue(runner);
+  if (has_threads) queue.read_in_parallel();
   std::vector<Result> results(examples.size());
   std::size_t done = 0;
   const auto tell = [&] {
-    if (on_progress) on_progress({.stage = "predicting", .done = done, .total = examples.size()});
+    if (options.on_progress)
+      options.on_progress({.stage = "predicting", .done = done, .total = examples.size()});
   };
   tell();
-  for (std::size_t i = 0; i < examples.size(); ++i) {
-    const std::size_t before = done;
-    enqueue(examples[i], queue, results[i]);
-    queue.then([&done] { ++done; });
-    if (i + 1 == examples.size()) queue.flush();
-    if (done > before) tell();
+  auto block = prepare_block(0);
+  for (std::size_t i = 0; i < examples.size();) {
+    const bool ahead = i + block.size() < examples.size() && has_threads;
+    auto next =
+        std::async(ahead ? std::launch::async : std::launch::deferred, prepare_block, i + block.size());
+    for (const auto& prepared : block) {
+      const std::size_t before = done;
+      enqueue(examples[i], prepared, queue, results[i]);
+      queue.then([&done] { ++done; });
+      if (++i == examples.size()) queue.flush();
+      if (done > before) tell();
+    }
+    block = next.get();
   }
   return results;
 }
@@ -13660,134 +18080,71 @@ std::vector<Result> predict_each(const Network& network, std::span<const Example
 }  // namespace legere
 #endif  // LEGERE_PIPELINE_READING_HPP
 
-// ==== legere/pipeline/cloze_task.hpp
-#ifndef LEGERE_PIPELINE_CLOZE_TASK_HPP
-#define LEGERE_PIPELINE_CLOZE_TASK_HPP
-// The cloze task: from questions to sequences, and from logits to choices or training samples.
+// ==== legere/pipeline/cloze_reader.hpp
+#ifndef LEGERE_PIPELINE_CLOZE_READER_HPP
+#define LEGERE_PIPELINE_CLOZE_READER_HPP
+// From a cloze question to the sequences that the encoder reads, and from their logits to each option's
+// score.
+//
+// A view is what gives an option one logit: a window, or under a policy that fuses windows, all of them.
 
 #include <algorithm>
 #include <limits>
 #include <map>
 #include <memory>
-#include <numeric>
 #include <span>
 #include <utility>
 #include <vector>
 
 namespace legere {
 
-class ClozeTask {
- public:
-  using Example = ClozeExample;
-  using Result = Choice;
-  using Metrics = ClozeMetrics;
-  using ErasedHead = AnyClozeHead;
-  static constexpr Task kind = Task::cloze;
-  static constexpr int usual_batch_size = 32;
+struct ClozeQuestion {
+  std::vector<Probe> probes{};          ///< The distinct ones.
+  std::vector<std::size_t> probe_of{};  ///< For each option, as are the pieces.
+  std::vector<TokenIds> pieces{};
+  bool cut = false;
+  std::shared_ptr<const TokenIds> passage{};
+  std::vector<TokenRange> windows{};
+  bool fused = false;
 
-  ClozeTask(AnyClozeHead head, AnyLongInput long_input, const Network& network)
+  std::size_t longest_probe() const {
+    std::size_t longest = 0;
+    for (const Probe& probe : probes) longest = std::max(longest, probe.ids.size());
+    return longest;
+  }
+
+  std::size_t views() const { return fused ? 1 : windows.size(); }
+  std::span<const TokenRange> windows_of(std::size_t view) const {
+    return fused ? std::span(windows) : std::span(windows).subspan(view, 1);
+  }
+};
+
+/// An option, the probe that it is read from, and its best view so far.
+struct OptionReading {
+  std::size_t option = 0;
+  std::size_t probe = 0;
+  std::size_t view = 0;
+  double score = -std::numeric_limits<double>::infinity();
+};
+
+class ClozeReader {
+ public:
+  using Readings = std::vector<OptionReading>;
+
+  ClozeReader(AnyClozeHead head, AnyLongInput long_input, const Network& network)
       : head_(std::move(head)),
-        windowing_(std::move(long_input), kind, network),
+        windowing_(std::move(long_input), Task::cloze, network),
         tokenizer_(network.tokenizer()) {}
 
-  const AnyHead& head() const { return head_; }
-  Json to_save() const { return windowing_.to_save(); }
-
-  /// Refuses a bad example now, and not after an hour's work on those before it.
-  void check(std::span<const Example> examples) const {
-    require_utf8_texts(examples);
-    for (const Example& example : examples) pose(example);
-  }
-
-  std::vector<Choice> predict(const Network& network, std::span<const Example> examples,
-                              const PredictOptions& options) const {
-    LatestPassage<TokenIds> passages;
-    return predict_each<Choice>(network, examples, options.on_progress,
-                                [&](const Example& example, BatchQueue& queue, Choice& choice) {
-                                  const auto question = prepare(example, passages);
-                                  OptionGroup all(example.options.size());
-                                  std::iota(all.begin(), all.end(), 0);
-                                  const auto best = find_best_windows(queue, question, all, {});
-                                  queue.then([this, &example, &choice, question, best] {
-                                    choice = choose(example, *best, question->cut);
-                                  });
-                                });
-  }
-
-  static Metrics score(std::span<const Example> examples, std::span<const Choice> choices) {
-    std::vector<std::size_t> indices(choices.size());
-    std::ranges::transform(choices, indices.begin(), &Choice::index);
-    return legere::score(examples, indices);
-  }
-
-  static double headline(const Metrics& metrics) { return metrics.accuracy; }
-
-  /// Training data has nothing to say about this task's settings.
-  ClozeTask fitted_to(std::span<const Example> /*examples*/) const { return *this; }
-
-  /// The set refers to this task, which must outlive it.
-  TrainingSet training_set(std::span<const Example> examples, const LossFunction& loss) const {
-    require_labels(examples);
-    std::vector<Lesson> lessons;
-    LatestPassage<TokenIds> passages;
-    for (const Example& example : examples) {
-      const auto question = prepare(example, passages);
-      require(*example.label < example.options.size(), "example \"", example.id, "\": the label is ",
-              *example.label, ", but there are ", example.options.size(), " options, counted from 0");
-      for (OptionGroup& group : head_.samples(example.options.size(), *example.label)) {
-        lessons.push_back({question, std::move(group), *example.label});
-      }
-    }
-    const std::size_t size = lessons.size();
-    return {
-        size,
-        [this, loss, lessons = std::move(lessons)](std::span<const std::size_t> numbers, BatchQueue& scout) {
-          // Only an option's best window has a gradient. Finding it first, by forward passes alone, keeps
-          // a sample small however long its passage is.
-          std::vector<std::shared_ptr<const BestWindows>> best;
-          for (const std::size_t number : numbers) {
-            const Lesson& lesson = lessons[number];
-            best.push_back(lesson.question->windows.size() > 1
-                               ? find_best_windows(scout, lesson.question, lesson.options, RandomKey{number})
-                               : std::make_shared<const BestWindows>(lesson.options.size()));
-          }
-          scout.flush();
-          std::vector<Sample> samples;
-          samples.reserve(numbers.size());
-          for (std::size_t i = 0; i < numbers.size(); ++i) {
-            samples.push_back(sample(lessons[numbers[i]], *best[i], RandomKey{numbers[i]}, loss));
-          }
-          return samples;
-        }};
-  }
-
- private:
-  struct Question {
-    std::vector<Probe> probes;          ///< The distinct ones.
-    std::vector<std::size_t> probe_of;  ///< For each option, as are the pieces.
-    std::vector<TokenIds> pieces;
-    bool cut = false;
-    std::shared_ptr<const TokenIds> passage;
-    std::vector<TokenRange> windows;
-  };
-
-  struct Lesson {
-    std::shared_ptr<const Question> question;
-    OptionGroup options;
-    std::size_t gold;
-  };
-
-  struct BestWindow {
-    double score = -std::numeric_limits<double>::infinity();
-    std::size_t window = 0;
-  };
-  using BestWindows = std::vector<BestWindow>;
+  const AnyClozeHead& head() const { return head_; }
+  const Windowing& windowing() const { return windowing_; }
+  double sign() const { return head_.higher_is_better ? 1 : -1; }
 
   /// The question's own part: all but the passage and its windows.
-  Question pose(const Example& example) const {
-    return naming_example(example.id, [&] {
+  ClozeQuestion pose(const ClozeExample& example) const {
+    return detail::naming_example(example.id, [&] {
       require(!example.options.empty(), "the question has no options");
-      Question question;
+      ClozeQuestion question{.fused = static_cast<bool>(windowing_.policy().fusion)};
       std::map<Probe, std::size_t> numbers;
       for (const std::string& option : example.options) {
         const FilledQuestion filled =
@@ -13803,349 +18160,207 @@ class ClozeTask {
     });
   }
 
-  std::shared_ptr<const Question> prepare(const Example& example, LatestPassage<TokenIds>& passages) const {
-    Question question = pose(example);
+  std::shared_ptr<const ClozeQuestion> prepare(const ClozeExample& example,
+                                               Passages<TokenIds>& passages) const {
+    ClozeQuestion question = pose(example);
     question.passage = passages.get(example.context, [&] {
-      return naming_example(example.id, [&] { return tokenizer_.encode(example.context).ids; });
+      return detail::naming_example(example.id, [&] { return tokenizer_.encode(example.context).ids; });
     });
     // Sized for the longest option, so that all options see the same fragments.
-    std::size_t longest = 0;
-    for (const Probe& probe : question.probes) longest = std::max(longest, probe.ids.size());
-    question.windows = windowing_.windows(question.passage->size(), longest);
-    return std::make_shared<const Question>(std::move(question));
+    question.windows = windowing_.windows(question.passage->size(), question.longest_probe());
+    return std::make_shared<const ClozeQuestion>(std::move(question));
   }
 
-  Sequence sequence(const Question& question, std::size_t probe, std::size_t window, RandomKey sample) const {
+  Index sequence_length(const ClozeQuestion& question, std::size_t probe, TokenRange window) const {
+    return static_cast<Index>(Sequence::control_tokens(tokenizer_.pair_template()) +
+                              question.probes[probe].ids.size() + window.size());
+  }
+
+  std::vector<Sequence> sequences(const ClozeQuestion& question, std::size_t probe, std::size_t view,
+                                  RandomKey sample) const {
     const PairTemplate& frame = tokenizer_.pair_template();
     const auto& [ids, read] = question.probes[probe];
-    Sequence result = Sequence::pair(frame, ids, slice(*question.passage, question.windows[window]));
     const std::size_t shift = frame.prefix.size();
-    result.read = read.size() > 0 ? TokenRange{read.begin + shift, read.end + shift} : TokenRange{0, 1};
-    result.key = sample[probe][window];
-    return result;
+    std::vector<Sequence> all;
+    for (const TokenRange& window : question.windows_of(view)) {
+      Sequence& sequence = all.emplace_back(Sequence::pair(frame, ids, slice(*question.passage, window)));
+      sequence.read = read.size() > 0 ? TokenRange{read.begin + shift, read.end + shift} : TokenRange{0, 1};
+      sequence.key = sample[probe][&window - question.windows.data()];
+      sequence.continues = all.size() > 1;
+    }
+    return all;
   }
 
-  double sign() const { return head_.higher_is_better ? 1 : -1; }
-
-  /// For each of `options`. The result is complete once the queue has run what this adds.
-  std::shared_ptr<const BestWindows> find_best_windows(BatchQueue& queue,
-                                                       const std::shared_ptr<const Question>& question,
-                                                       const OptionGroup& options, RandomKey sample) const {
-    const auto best = std::make_shared<BestWindows>(options.size());
-    std::map<std::size_t, std::vector<std::pair<BestWindow*, std::size_t>>> served_by_probe;
-    for (std::size_t i = 0; i < options.size(); ++i) {
-      served_by_probe[question->probe_of[options[i]]].emplace_back(&(*best)[i], options[i]);
-    }
+  /// Adds the work that leaves each of `readings` at its best view. Options with one probe share their
+  /// passes.
+  void find_best_views(BatchQueue& queue, const std::shared_ptr<const ClozeQuestion>& question,
+                       const std::shared_ptr<Readings>& readings, RandomKey sample) const {
+    std::map<std::size_t, std::vector<OptionReading*>> served_by_probe;
+    for (OptionReading& reading : *readings) served_by_probe[reading.probe].push_back(&reading);
     for (const auto& [probe, served] : served_by_probe) {
-      for (std::size_t window = 0; window < question->windows.size(); ++window) {
-        queue.add(sequence(*question, probe, window, sample),
-                  [this, question, best, served = served, window](const Logits& logits) {
-                    for (const auto& [so_far, option] : served) {
-                      const double score = sign() * head_.logit({logits, question->pieces[option]});
-                      if (score > so_far->score) *so_far = {score, window};
-                    }
-                  });
+      for (std::size_t view = 0; view < question->views(); ++view) {
+        queue.add(sequences(*question, probe, view, sample), [this, question, readings, served = served,
+                                                              view](std::span<const Logits> logits) {
+          for (OptionReading* reading : served) {
+            const double score = sign() * head_.logit({logits.front(), question->pieces[reading->option]});
+            if (score > reading->score) *reading = {reading->option, reading->probe, view, score};
+          }
+        });
       }
     }
-    return best;
   }
 
-  Choice choose(const Example& example, const BestWindows& best, bool cut) const {
-    Choice choice{.question_cut = cut};
-    for (const BestWindow& option : best) {
-      choice.scores.push_back(option.score);
-      choice.logits.push_back(sign() * option.score);
-    }
-    choice.probabilities = softmax(choice.scores);
-    choice.index = std::ranges::max_element(choice.scores) - choice.scores.begin();
-    choice.option = example.options[choice.index];
-    return choice;
-  }
-
-  Sample sample(const Lesson& lesson, const BestWindows& best, RandomKey key,
-                const LossFunction& loss) const {
-    Sample result;
-    for (std::size_t i = 0; i < lesson.options.size(); ++i) {
-      result.sequences.push_back(
-          sequence(*lesson.question, lesson.question->probe_of[lesson.options[i]], best[i].window, key));
-    }
-    result.loss = [this, &lesson, &loss](std::span<const Logits> logits) {
-      std::vector<OptionOutput> group;
-      for (std::size_t i = 0; i < logits.size(); ++i) {
-        const std::size_t option = lesson.options[i];
-        group.push_back({logits[i], lesson.question->pieces[option], option == lesson.gold});
-      }
-      return head_.loss(group, loss);
-    };
-    return result;
-  }
-
+ private:
   AnyClozeHead head_;
   Windowing windowing_;
   Tokenizer tokenizer_;
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_CLOZE_TASK_HPP
+#endif  // LEGERE_PIPELINE_CLOZE_READER_HPP
 
-// ==== legere/checkpoint/safetensors_writer.hpp
-#ifndef LEGERE_CHECKPOINT_SAFETENSORS_WRITER_HPP
-#define LEGERE_CHECKPOINT_SAFETENSORS_WRITER_HPP
-// Writing fp32 tensors as a safetensors file that transformers loads.
+// ==== legere/pipeline/cloze_lessons.hpp
+#ifndef LEGERE_PIPELINE_CLOZE_LESSONS_HPP
+#define LEGERE_PIPELINE_CLOZE_LESSONS_HPP
+// Training samples for the cloze task. A lesson is a group of options that share one loss.
 
-#include <cstddef>
-#include <cstdint>
-#include <filesystem>
-#include <functional>
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <set>
 #include <span>
-#include <string>
-#include <vector>
-
-namespace legere {
-
-struct TensorToWrite {
-  std::string name{};
-  std::vector<std::int64_t> shape{};
-  std::function<void(std::span<float>)> fill{};  ///< Writes every element, in row-major order.
-};
-
-/// Holds one tensor in memory at a time, and calls each `fill` once, in order. The file appears whole or not
-/// at all, and a Weights that maps the file it replaces keeps its old values.
-inline void write_safetensors(const std::filesystem::path& file, const std::vector<TensorToWrite>& tensors) {
-  namespace format = detail::weight_files;
-  Json entries = {{format::metadata_key, {{"format", "pt"}}}};
-  std::vector<std::size_t> sizes;
-  std::size_t begin = 0;
-  for (const TensorToWrite& tensor : tensors) {
-    require(!entries.contains(tensor.name), file.string(), ": the name ", format::Quoted{tensor.name},
-            " is used twice");
-    sizes.push_back(static_cast<std::size_t>(format::count_elements(tensor.name, tensor.shape)));
-    const std::size_t end = begin + sizes.back() * sizeof(float);
-    entries[tensor.name] = {{"dtype", "F32"}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
-    begin = end;
-  }
-
-  // The format lets the header end in spaces. They put the data on a cache line.
-  constexpr std::size_t alignment = 64;
-  std::string header = reading_json(file.string(), [&] { return entries.dump(); });
-  header.append(alignment - (sizeof(std::uint64_t) + header.size()) % alignment, ' ');
-  const std::uint64_t header_size = header.size();
-
-  AtomicFile out(file);
-  out.write({reinterpret_cast<const char*>(&header_size), sizeof(header_size)});
-  out.write(header);
-  std::vector<float> values;
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    values.assign(sizes[i], 0.0F);
-    tensors[i].fill(values);
-    if (!values.empty()) out.write({reinterpret_cast<const char*>(values.data()), sizes[i] * sizeof(float)});
-  }
-  out.commit();
-}
-
-}  // namespace legere
-#endif  // LEGERE_CHECKPOINT_SAFETENSORS_WRITER_HPP
-
-// ==== legere/pipeline/save.hpp
-#ifndef LEGERE_PIPELINE_SAVE_HPP
-#define LEGERE_PIPELINE_SAVE_HPP
-// Writing a model as a checkpoint folder that legere and transformers both load.
-
-#include <filesystem>
-#include <string>
-#include <system_error>
 #include <utility>
 #include <vector>
 
 namespace legere {
 
-struct SaveOptions {
-  /// A model that legere saved is always replaced. With this, so are other files of the same names.
-  bool overwrite = false;
-};
-
-namespace detail {
-
-inline std::vector<TensorToWrite> parameters_to_save(const nn::ParameterTable& table,
-                                                     const nn::ValueSource& values) {
-  std::vector<TensorToWrite> tensors;
-  for (nn::ParameterId id = 0; id < table.size(); ++id) {
-    Index first = 0;
-    for (const std::string& name : table[id].names) {
-      tensors.push_back({name, table[id].stored_shape(),
-                         [&values, id, first](std::span<float> out) { values(id, first, out); }});
-      first += table[id].part_size();
-    }
-  }
-  return tensors;
-}
-
-/// legere has no use for a pooler, but transformers' bare encoders expect theirs.
-inline void add_pooler(const Network& network, std::vector<TensorToWrite>& tensors) {
-  const nn::Architecture& architecture = network.model().architecture();
-  const Weights& weights = network.checkpoint().weights;
-  for (const char* suffix : {"pooler.dense.weight", "pooler.dense.bias", "pooler.weight", "pooler.bias"}) {
-    const std::string name = architecture.in_encoder(suffix);
-    if (const StoredTensor* tensor = weights.find(stored_name(weights, architecture, name))) {
-      tensors.push_back({name, tensor->shape(), [tensor](std::span<float> out) { tensor->read(0, out); }});
-    }
-  }
-}
-
-inline Json config_to_save(const Network& network, const std::string& transformers_class) {
-  const nn::Architecture& architecture = network.model().architecture();
-  Json config = network.checkpoint().config.values();
-  // The labels of a classifier that the checkpoint once had would set the width of transformers' span head.
-  for (const char* key :
-       {"_name_or_path", "torch_dtype", "num_labels", "_num_labels", "id2label", "label2id"}) {
-    config.erase(key);
-  }
-  config["architectures"] = {architecture.class_prefix + transformers_class};
-  config["dtype"] = "float32";
-  if (!architecture.tied_decoder) config["tie_word_embeddings"] = false;
-  return config;
-}
-
-/// Files are written here first, so a failure (a full disk, say) leaves the destination as it was.
-class StagingFolder {
+class ClozeLessons {
  public:
-  explicit StagingFolder(const std::filesystem::path& destination)
-      : path_(temporary_sibling(destination / "model")) {
-    std::filesystem::create_directories(path_);
-  }
-  StagingFolder(const StagingFolder&) = delete;
-  StagingFolder& operator=(const StagingFolder&) = delete;
-  ~StagingFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
-
-  const std::filesystem::path& path() const { return path_; }
-
-  void move_files_up(bool overwrite) const {
-    const std::vector<std::filesystem::path> files{std::filesystem::directory_iterator(path_), {}};
-    const auto target = [&](const std::filesystem::path& file) {
-      return path_.parent_path() / file.filename();
+  /// The set refers to `reader`, which must outlive it.
+  static TrainingSet training_set(const ClozeReader& reader, std::span<const ClozeExample> examples,
+                                  const LossFunction& loss) {
+    const auto lessons = std::make_shared<ClozeLessons>(reader, loss);
+    TrainingSet set;
+    Passages<TokenIds> passages(examples);
+    for (std::size_t i = 0; i < examples.size(); ++i) lessons->add(examples[i], i, passages, set);
+    set.build = [lessons](std::span<const std::size_t> numbers, BatchQueue& scout) {
+      return lessons->build(numbers, scout);
     };
-    for (const auto& file : files) {
-      require(overwrite || !std::filesystem::exists(target(file)), target(file).string(),
-              ": exists, and is not part of a model that legere saved; choose another folder, or allow "
-              "overwriting");
-    }
-    for (const auto& file : files) std::filesystem::rename(file, target(file));
+    return set;
   }
+
+  ClozeLessons(const ClozeReader& reader, LossFunction loss) : reader_(&reader), loss_(std::move(loss)) {}
 
  private:
-  std::filesystem::path path_;
+  using Readings = ClozeReader::Readings;
+
+  struct Lesson {
+    std::shared_ptr<const ClozeQuestion> question;
+    Readings readings;
+    std::size_t gold;
+    bool seeks_best_view;
+  };
+
+  Readings readings_of(const ClozeQuestion& question, const OptionGroup& group, std::size_t view) const {
+    const auto rows = [&](std::size_t option) {
+      return question.probes[question.probe_of[option]].read.size();
+    };
+    const std::size_t longest = std::ranges::max(group, {}, rows);
+    Readings readings;
+    for (const std::size_t option : group)
+      readings.push_back(
+          {option, question.probe_of[reader_->head().shares_longest_probe ? longest : option], view});
+    return readings;
+  }
+
+  void add(const ClozeExample& example, std::size_t position, Passages<TokenIds>& passages,
+           TrainingSet& set) {
+    const auto question = reader_->prepare(example, passages);
+    const std::size_t gold = *example.label;
+    require(gold < example.options.size(), "example \"", example.id, "\": the label is ", gold,
+            ", but there are ", example.options.size(), " options, counted from 0");
+    const bool labels_each_view = reader_->windowing().policy().o2u.has_value();
+    for (const OptionGroup& group : reader_->head().samples(example.options.size(), gold)) {
+      for (std::size_t view = 0; view < (labels_each_view ? question->views() : 1); ++view) {
+        lessons_.push_back({question, readings_of(*question, group, view), gold,
+                            !labels_each_view && question->views() > 1});
+        set.origins.push_back({.example = position,
+                               .option = group.size() == 1 ? std::optional(group.front()) : std::nullopt,
+                               .window = view,
+                               .windows = question->windows.size(),
+                               .gold = std::ranges::count(group, gold) > 0});
+        measure(lessons_.back(), set);
+      }
+    }
+  }
+
+  /// A forward pass alone costs a third.
+  void measure(const Lesson& lesson, TrainingSet& set) const {
+    const ClozeQuestion& question = *lesson.question;
+    std::set<std::size_t> probes;
+    for (const OptionReading& reading : lesson.readings) probes.insert(reading.probe);
+    const auto count = [&](std::span<const TokenRange> windows) {
+      Index tokens = 0;
+      for (const std::size_t probe : probes) {
+        for (const TokenRange window : windows) {
+          const Index length = reader_->sequence_length(question, probe, window);
+          set.longest_sequence = std::max(set.longest_sequence, length);
+          tokens += length;
+        }
+      }
+      return tokens;
+    };
+    set.origins.back().tokens = count(question.windows_of(lesson.readings.front().view)) +
+                                (lesson.seeks_best_view ? count(question.windows) / 3 : 0);
+  }
+
+  /// Only an option's best window has a gradient. Finding it first, by forward passes alone, keeps a sample
+  /// small however long its passage is.
+  std::vector<Sample> build(std::span<const std::size_t> numbers, BatchQueue& scout) const {
+    std::vector<std::shared_ptr<Readings>> readings;
+    for (const std::size_t number : numbers) {
+      const Lesson& lesson = lessons_[number];
+      readings.push_back(std::make_shared<Readings>(lesson.readings));
+      if (lesson.seeks_best_view)
+        reader_->find_best_views(scout, lesson.question, readings.back(), RandomKey{number});
+    }
+    scout.flush();
+    std::vector<Sample> samples;
+    samples.reserve(numbers.size());
+    for (std::size_t i = 0; i < numbers.size(); ++i)
+      samples.push_back(sample(lessons_[numbers[i]], *readings[i], RandomKey{numbers[i]}));
+    return samples;
+  }
+
+  Sample sample(const Lesson& lesson, const Readings& readings, RandomKey key) const {
+    Sample result;
+    std::map<std::pair<std::size_t, std::size_t>, std::size_t> passes;  // By probe and view.
+    std::vector<std::size_t> pass_of;
+    for (const OptionReading& reading : readings) {
+      const auto [pass, is_new] = passes.try_emplace({reading.probe, reading.view}, passes.size());
+      pass_of.push_back(pass->second);
+      if (!is_new) continue;
+      std::ranges::move(reader_->sequences(*lesson.question, reading.probe, reading.view, key),
+                        std::back_inserter(result.sequences));
+    }
+    result.loss = [this, &lesson, pass_of](std::span<const Logits> logits) {
+      std::vector<OptionOutput> group;
+      for (std::size_t i = 0; i < pass_of.size(); ++i) {
+        const std::size_t option = lesson.readings[i].option;
+        group.push_back({logits[pass_of[i]], lesson.question->pieces[option], option == lesson.gold});
+      }
+      return reader_->head().loss(group, loss_);
+    };
+    return result;
+  }
+
+  const ClozeReader* reader_;
+  LossFunction loss_;
+  std::vector<Lesson> lessons_;
 };
 
-}  // namespace detail
-
-inline void save_checkpoint(const Network& network, const AnyHead& head, Json settings,
-                            const std::filesystem::path& folder, const SaveOptions& options) {
-  const nn::ValueSource values = network.values();
-  const std::string transformers_class = head.transformers_class(network.model().architecture());
-  std::vector<TensorToWrite> tensors = detail::parameters_to_save(network.model().table(), values);
-  if (transformers_class == "Model") detail::add_pooler(network, tensors);
-  settings["format"] = settings_format;
-  settings["head"] = head.name;
-  try {
-    const detail::StagingFolder staging(folder);
-    write_safetensors(staging.path() / "model.safetensors", tensors);
-    write_json(staging.path() / "config.json", detail::config_to_save(network, transformers_class));
-    write_json(staging.path() / settings_file, settings);
-    network.tokenizer().save(staging.path());
-    staging.move_files_up(options.overwrite || std::filesystem::exists(folder / settings_file));
-  } catch (const std::filesystem::filesystem_error& error) {
-    fail(folder.string(), ": cannot save: ", error.code().message());
-  }
-}
-
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_SAVE_HPP
-
-// ==== legere/data/labels.hpp
-#ifndef LEGERE_DATA_LABELS_HPP
-#define LEGERE_DATA_LABELS_HPP
-// Checking a gold answer against its passage, so that training never learns from a shifted offset.
-
-#include <cstddef>
-#include <cstring>
-#include <string>
-#include <string_view>
-
-namespace legere {
-namespace detail {
-
-/// Unlike string_view::find, memmem takes linear time on repetitive text.
-inline std::size_t find_answer(std::string_view text, std::string_view answer, std::size_t from = 0) {
-  const void* found = memmem(text.data() + from, text.size() - from, answer.data(), answer.size());
-  if (found == nullptr) return std::string_view::npos;
-  return static_cast<std::size_t>(static_cast<const char*>(found) - text.data());
-}
-
-inline bool stands_at(std::string_view text, std::size_t byte, std::string_view answer) {
-  return byte <= text.size() && text.substr(byte).starts_with(answer);
-}
-
-/// Tries the ways in which annotation tools count, for one that puts `answer` at `start`.
-inline std::string explain_offset(std::string_view text, std::size_t start, std::string_view answer) {
-  const auto fits = [&](const auto& units) {
-    return stands_at(text, byte_after(text, start, units), answer);
-  };
-  const auto one = [&](std::size_t at) { return starts_code_point(text[at]) ? 1U : 0U; };
-  if (fits([&](std::size_t at) { return static_cast<unsigned char>(text[at]) >= 0xF0 ? 2U : one(at); })) {
-    return "the offset seems to count UTF-16 units, not code points";
-  }
-  if (stands_at(text, start, answer)) return "the offset seems to count bytes, not code points";
-  if (fits([&](std::size_t at) { return stands_at(text, at, "\r\n") ? 0U : one(at); })) {
-    return "the offset seems to count each CRLF as one character";
-  }
-  if (fits([&](std::size_t at) { return text[at] == '\n' ? 2U : one(at); })) {
-    return "the offset seems to count each line break as a CRLF";
-  }
-  const std::size_t first = find_answer(text, answer);
-  if (first == std::string_view::npos) return "the answer is not in the passage";
-  return concat("the answer first occurs at ", count_code_points(text.substr(0, first)));
-}
-
-}  // namespace detail
-
-/// The bytes of the passage that the first gold answer covers. An answer without a start must occur exactly
-/// once. Throws for anything else, an unlabelled or unanswerable example included.
-inline TextRange locate_answer(const SpanExample& example) {
-  const auto refuse = [&](const auto&... cause) {
-    fail("example ", detail::in_quotes(example.id), ": ", cause...);
-  };
-  if (!example.answers || example.answers->empty())
-    fail("example ", detail::in_quotes(example.id), " has no answer");
-  const std::string_view text = example.context;
-  const auto& [answer, start] = example.answers->front();
-  if (trim(answer).empty())
-    refuse("the answer is blank; an unanswerable question has an empty list of answers");
-
-  const std::size_t begin =
-      start ? detail::byte_after_code_points(text, *start) : detail::find_answer(text, answer);
-  if (!start) {
-    if (begin == std::string_view::npos) refuse(detail::in_quotes(answer), " is not in the passage");
-    if (detail::find_answer(text, answer, begin + 1) != std::string_view::npos) {
-      refuse(detail::in_quotes(answer), " is in the passage more than once; give its answer_start");
-    }
-  } else if (!detail::stands_at(text, begin, answer)) {
-    std::string found = "the end of the passage";
-    if (begin < text.size()) {
-      const std::string_view rest = text.substr(begin);
-      found =
-          detail::in_quotes(rest.substr(0, detail::byte_after_code_points(rest, count_code_points(answer))));
-    }
-    refuse("expected ", detail::in_quotes(answer), " at ", *start, " but found ", found, "; ",
-           detail::explain_offset(text, *start, answer));
-  }
-  return {begin, begin + answer.size()};
-}
-
-}  // namespace legere
-#endif  // LEGERE_DATA_LABELS_HPP
+#endif  // LEGERE_PIPELINE_CLOZE_LESSONS_HPP
 
 // ==== legere/text/words.hpp
 #ifndef LEGERE_TEXT_WORDS_HPP
@@ -14271,6 +18486,1761 @@ class TokenizedPassage {
 }  // namespace legere
 #endif  // LEGERE_PIPELINE_TOKENIZED_PASSAGE_HPP
 
+// ==== legere/pipeline/survey.hpp
+#ifndef LEGERE_PIPELINE_SURVEY_HPP
+#define LEGERE_PIPELINE_SURVEY_HPP
+// How an example meets a pipeline's limits, found without running the model.
+
+#include <algorithm>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace legere {
+
+struct Survey {
+  std::size_t question_tokens = 0;  ///< After any cut.
+  std::size_t passage_tokens = 0;
+  std::size_t windows = 0;
+  bool question_cut = false;
+  bool passage_cut = false;  ///< Its end is in no window.
+  /// What a perfect model would score, from 0 to 1; 0 if unlabelled. For cloze, both are the accuracy.
+  double best_exact = 0;
+  double best_f1 = 0;
+
+  static Survey of_lengths(std::size_t question, bool question_cut, std::size_t passage,
+                           std::span<const TokenRange> windows) {
+    return {question, passage, windows.size(), question_cut, windows.empty() || windows.back().end < passage};
+  }
+};
+
+/// The best that the decoder's legal spans can score against a gold text, among those that touch it.
+class AnswerReach {
+ public:
+  AnswerReach(const TokenizedPassage& passage, std::span<const TokenRange> windows,
+              std::size_t max_answer_length, Survey& survey)
+      : passage_(&passage), windows_(windows), max_length_(max_answer_length), survey_(&survey) {}
+
+  /// A scorer sees only text, so the answer counts wherever it stands.
+  void add(const GoldAnswer& answer) {
+    constexpr int most_places = 16;
+    gold_ = detail::squad::answer_words(answer.text);
+    const std::string_view text = passage_->text();
+    if (trim(answer.text).empty()) return;
+    if (answer.start && detail::fits(text, answer))
+      try_place(detail::byte_after_code_points(text, *answer.start), answer);
+    std::size_t from = 0;
+    for (int place = 0; place < most_places && survey_->best_exact < 1; ++place) {
+      const std::size_t found = detail::find_answer(text, answer.text, from);
+      if (found == std::string_view::npos) break;
+      try_place(found, answer);
+      from = found + 1;
+    }
+  }
+
+ private:
+  void try_place(std::size_t byte, const GoldAnswer& answer) {
+    const std::optional<TokenRange> gold = passage_->tokens_of({byte, byte + answer.text.size()});
+    for (const TokenRange window : windows_) {
+      if (gold && window.begin < gold->end && gold->begin < window.end) try_window(*gold, window);
+    }
+  }
+
+  /// From each legal start, the last few legal ends up to the gold end. The very last may not be the best,
+  /// since a scorer's word, such as "re-entry", may hold several.
+  void try_window(TokenRange gold, TokenRange window) {
+    constexpr int ends_tried = 4;
+    const auto& tokens = passage_->tokens();
+    std::size_t start = std::max(gold.begin, window.begin);
+    while (start > window.begin && !tokens[start].may_start) --start;
+    for (; start < std::min(gold.end, window.end) && survey_->best_exact < 1; ++start) {
+      if (!tokens[start].may_start) continue;
+      const std::size_t limit = std::min(window.end, start + max_length_);
+      std::size_t end = std::min(gold.end, limit);
+      while (end < limit && !tokens[end - 1].may_end) ++end;
+      for (int tried = 0; end > start && tried < ends_tried; --end) {
+        if (!tokens[end - 1].may_end) continue;
+        try_span({start, end});
+        ++tried;
+      }
+    }
+  }
+
+  void try_span(TokenRange span) {
+    const std::size_t begin = passage_->tokens()[span.begin].bytes.begin;
+    const std::size_t end = passage_->tokens()[span.end - 1].bytes.end;
+    const std::vector<std::string> words =
+        detail::squad::answer_words(passage_->text().substr(begin, end - begin));
+    if (words == gold_) survey_->best_exact = 1;
+    survey_->best_f1 = std::max(survey_->best_f1, detail::word_f1(words, gold_));
+  }
+
+  const TokenizedPassage* passage_;
+  std::span<const TokenRange> windows_;
+  std::size_t max_length_;
+  Survey* survey_;
+  std::vector<std::string> gold_;
+};
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_SURVEY_HPP
+
+// ==== legere/pipeline/cloze_task.hpp
+#ifndef LEGERE_PIPELINE_CLOZE_TASK_HPP
+#define LEGERE_PIPELINE_CLOZE_TASK_HPP
+// The cloze task, as the engine sees it: from examples to choices, scores or training samples.
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+class ClozeTask {
+ public:
+  using Example = ClozeExample;
+  using Result = Choice;
+  using Metrics = ClozeMetrics;
+  using ErasedHead = AnyClozeHead;
+  static constexpr Task kind = Task::cloze;
+  static constexpr int usual_batch_size = 32;
+
+  ClozeTask(AnyClozeHead head, AnyLongInput long_input, const Network& network)
+      : reader_(std::move(head), std::move(long_input), network) {}
+
+  const AnyHead& head() const { return reader_.head(); }
+  const AnyLongInput& long_input() const { return reader_.windowing().policy(); }
+  Json to_save() const { return reader_.windowing().to_save(); }
+
+  /// Refuses a bad example now, and not after an hour's work on those before it.
+  void check(std::span<const Example> examples) const {
+    require_utf8_texts(examples);
+    for (const Example& example : examples) reader_.pose(example);
+  }
+
+  std::vector<Choice> predict(const Network& network, std::span<const Example> examples,
+                              const PredictOptions& options) const {
+    Passages<TokenIds> passages(examples);
+    const auto prepare = [&](const Example& example) { return reader_.prepare(example, passages); };
+    const auto enqueue = [&](const Example& example, const std::shared_ptr<const ClozeQuestion>& question,
+                             BatchQueue& queue, Choice& choice) {
+      const auto readings = std::make_shared<ClozeReader::Readings>();
+      for (const std::size_t option : all_options(example.options.size()))
+        readings->push_back({option, question->probe_of[option]});
+      reader_.find_best_views(queue, question, readings, {});
+      queue.then([this, &example, &choice, readings, cut = question->cut] {
+        std::vector<double> logits;
+        for (const OptionReading& reading : *readings) logits.push_back(reader_.sign() * reading.score);
+        choice = Choice::from_logits(example.options, std::move(logits), reader_.head().higher_is_better);
+        choice.question_cut = cut;
+        choice.head = head().name;
+      });
+    };
+    return predict_each<Choice>(network, examples, options, prepare, enqueue);
+  }
+
+  /// Of options that the model cannot tell apart, it chooses the first.
+  std::vector<Survey> survey(std::span<const Example> examples) const {
+    Passages<TokenIds> passages(examples);
+    std::vector<Survey> surveys;
+    for (const Example& example : examples) {
+      const auto question = reader_.prepare(example, passages);
+      Survey& survey = surveys.emplace_back(Survey::of_lengths(question->longest_probe(), question->cut,
+                                                               question->passage->size(), question->windows));
+      if (!example.label) continue;
+      const auto first = std::ranges::find(question->pieces, question->pieces.at(*example.label));
+      survey.best_exact = survey.best_f1 =
+          std::cmp_equal(first - question->pieces.begin(), *example.label) ? 1 : 0;
+    }
+    return surveys;
+  }
+
+  static Metrics score(std::span<const Example> examples, std::span<const Choice> choices) {
+    std::vector<std::size_t> indices(choices.size());
+    std::ranges::transform(choices, indices.begin(), &Choice::index);
+    return legere::score(examples, indices);
+  }
+
+  /// Training data has nothing to say about this task's settings.
+  ClozeTask fitted_to(std::span<const Example> /*examples*/) const { return *this; }
+
+  /// The set refers to this task, which must outlive it.
+  TrainingSet training_set(std::span<const Example> examples, const LossFunction& loss) const {
+    require_labels(examples);
+    return ClozeLessons::training_set(reader_, examples, loss);
+  }
+
+ private:
+  ClozeReader reader_;
+};
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_CLOZE_TASK_HPP
+
+// ==== legere/pipeline/run_identity.hpp
+#ifndef LEGERE_PIPELINE_RUN_IDENTITY_HPP
+#define LEGERE_PIPELINE_RUN_IDENTITY_HPP
+// What makes a training run the same run: its settings by name, and fingerprints of its data and weights.
+// They guard against mistakes, not against forgery.
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace legere {
+
+class Fingerprint {
+ public:
+  Fingerprint& add(std::string_view text) {
+    const std::uint64_t size = text.size();  // Or moving a letter from one text to the next would not show.
+    return add_bytes(&size, sizeof size).add_bytes(text.data(), text.size());
+  }
+
+  Fingerprint& add(const ClozeExample& example) {
+    add(example.id).add(example.question).add(example.context.view()).add(concat(example.label.value_or(-1)));
+    for (const std::string& option : example.options) add(option);
+    return *this;
+  }
+
+  Fingerprint& add(const SpanExample& example) {
+    add(example.id).add(example.question).add(example.context.view());
+    for (const Turn& turn : example.dialogue) add(turn.role).add(turn.utterance);
+    for (const GoldAnswer& answer : example.answers.value_or(std::vector<GoldAnswer>{}))
+      add(answer.text).add(concat(answer.start.value_or(-1)));
+    return *this;
+  }
+
+  template <class Example>
+  static std::string of(std::span<const Example> examples) {
+    Fingerprint fingerprint;
+    for (const Example& example : examples) fingerprint.add(example);
+    return fingerprint.text();
+  }
+
+  /// Of the tensors that the checkpoint has; new ones follow from the seed.
+  static std::string of_weights(const Network& network) {
+    const nn::ParameterTable& table = network.model().table();
+    const nn::ValueSource values = network.starting_values({});
+    Fingerprint fingerprint;
+    std::vector<float> piece(1 << 16);
+    for (nn::ParameterId id = 0; id < table.size(); ++id) {
+      if (std::ranges::count(network.missing_tensors(), table[id].names.front()) > 0) continue;
+      for (Index first = 0; first < table[id].size(); first += std::ssize(piece)) {
+        const auto used = std::span(piece).first(std::min(std::ssize(piece), table[id].size() - first));
+        values(id, first, used);
+        fingerprint.add_bytes(used.data(), used.size_bytes());
+      }
+    }
+    return fingerprint.text();
+  }
+
+  std::string text() const { return concat("#", std::hex, crc_); }
+
+ private:
+  Fingerprint& add_bytes(const void* bytes, std::size_t size) {
+    if (size > 0) crc_ = crc32_z(crc_, static_cast<const Bytef*>(bytes), size);
+    return *this;
+  }
+
+  uLong crc_ = 0;
+};
+
+/// Adds a policy's name under `axis`, and its settings after that.
+inline void add_policy(Json& identity, const std::string& axis, const std::string& name,
+                       const Json& settings) {
+  identity[axis] = name;
+  for (const auto& [key, value] : settings.items()) identity[name + " " + key] = value;
+}
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_RUN_IDENTITY_HPP
+
+// ==== legere/train/memory_plan.hpp
+#ifndef LEGERE_TRAIN_MEMORY_PLAN_HPP
+#define LEGERE_TRAIN_MEMORY_PLAN_HPP
+// Choosing the micro-batches that let a run fit in memory, or refusing it before anything is allocated.
+
+#include <algorithm>
+#include <iomanip>
+#include <limits>
+#include <optional>
+
+namespace legere {
+
+/// What a run asks of memory, beside its model.
+struct MemoryNeeds {
+  int weight_copies = 4;  ///< In the master type: values, gradients, two moments, and any others.
+  Index longest_sequence = 0;
+  Index batch_tokens = 0;  ///< No batch has more.
+};
+
+/// The activations that a forward and a backward pass over `tokens` tokens take from the arena.
+inline Index activation_bytes(const Shape& s, const DeviceInfo& device, Index tokens, bool recompute) {
+  const Index element = size_of(device.activation_type);
+  // q, k, v, their mixture, two branches and two norms; the feed-forward layer before and after its
+  // activation.
+  const Index block =
+      (8 * s.hidden + 2 * s.feed_forward) * element + (s.heads + 4) * size_of(device.master_type);
+  const Index blocks = recompute ? block + s.layers * s.hidden * element : s.layers * block;
+  const Index embedding_and_gradients = (4 * s.embedding + 9 * s.hidden + s.feed_forward) * element;
+  return tokens * (blocks + embedding_and_gradients);
+}
+
+class MemoryPlan {
+ public:
+  /// `available` is in bytes.
+  MemoryPlan(const nn::Model& model, const DeviceInfo& device, const MemoryNeeds& needs, Index available)
+      : shape_(model.architecture().shape), device_(device), needs_(needs), available_(available) {
+    const Index rounded = device.activation_type == device.master_type ? 0 : size_of(device.activation_type);
+    for (const nn::Parameter& parameter : model.table())
+      fixed_ += parameter.size() * (needs.weight_copies * size_of(device.master_type) + rounded);
+  }
+
+  Index bytes(MicroBatching batching) const { return fixed_ + activations(batching); }
+  bool fits(MicroBatching batching) const { return bytes(batching) <= available_; }
+
+  /// The largest micro-batches that fit; with recomputation only if not even one sequence does without.
+  MicroBatching choose() const {
+    // A processor is as fast on a few hundred tokens as on thousands, so it leaves the memory to others.
+    const Index modest =
+        device_.on_host ? std::max<Index>(16, device_.threads) << 26 : std::numeric_limits<Index>::max();
+    MicroBatching batching;
+    for (const bool recompute : {false, true}) {
+      batching = {device_.token_budget, recompute};
+      while (batching.token_budget > needs_.longest_sequence &&
+             (!fits(batching) || activations(batching) > modest)) {
+        batching.token_budget = std::max(needs_.longest_sequence, batching.token_budget - 64);
+      }
+      if (fits(batching)) return batching;
+    }
+    fail("training needs at least ", std::setprecision(3), bytes(batching) / 1e9,
+         " GB of memory, and may have ", available_ / 1e9, " GB; all but ", activations(batching) / 1e9,
+         " GB is for the weights and the optimizer, whatever the batch size and length");
+  }
+
+ private:
+  Index activations(MicroBatching batching) const {
+    const Index tokens =
+        std::max(needs_.longest_sequence, std::min(batching.token_budget, needs_.batch_tokens));
+    return activation_bytes(shape_, device_, tokens, batching.recompute);
+  }
+
+  Shape shape_;
+  DeviceInfo device_;
+  MemoryNeeds needs_;
+  Index available_;
+  Index fixed_ =
+      300'000'000;  ///< Libraries' buffers, the data, a head's logits, and a tensor on its way to a file.
+};
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_MEMORY_PLAN_HPP
+
+// ==== legere/train/report.hpp
+#ifndef LEGERE_TRAIN_REPORT_HPP
+#define LEGERE_TRAIN_REPORT_HPP
+// What a training run tells its caller: before the first step, on the way, and at the end.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace legere {
+
+struct FitPlan {
+  MicroBatching batching{};
+  Index bytes = 0;       ///< The estimated peak on the device.
+  Index steps = 0;       ///< In all stages.
+  Index steps_done = 0;  ///< More than 0 when the run resumes.
+  double seconds = 0;    ///< For the steps that are left, from a short trial. Dev scores come on top.
+};
+
+struct DevScore {
+  Index step = 0;
+  double score = 0;              ///< Accuracy or F1, in percent.
+  std::optional<double> loss{};  ///< Only if the run keeps the model of least loss.
+};
+
+/// A training sample as O2U ranks it.
+struct Suspect {
+  std::string id{};
+  std::size_t example = 0;              ///< Its position in the data.
+  std::optional<std::size_t> option{};  ///< If the sample judges one option alone.
+  std::size_t window = 0;
+  bool gold = false;       ///< The sample says that its window supports the labelled option.
+  double excess_loss = 0;  ///< Its loss less the mean loss, summed over the cycles' epochs.
+  bool dropped = false;
+};
+
+/// Under O2U, the losses and scores are those of the last stage.
+struct FitReport {
+  std::size_t samples = 0;
+  std::vector<double> losses{};  ///< The mean over each step's samples.
+  std::vector<DevScore> dev_scores{};
+  std::size_t unreachable = 0;     ///< Span answers that lie whole in no window, and so were not taught.
+  std::optional<DevScore> kept{};  ///< That of the resulting model.
+  bool stopped_early = false;
+  std::vector<Suspect> suspects{};  ///< The most suspect first.
+  double seconds = 0;               ///< Over all sittings of a resumed run.
+};
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_REPORT_HPP
+
+// ==== legere/train/options.hpp
+#ifndef LEGERE_TRAIN_OPTIONS_HPP
+#define LEGERE_TRAIN_OPTIONS_HPP
+// What a user asks of a training run.
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace legere {
+
+/// Where a run saves itself as it goes. The same call goes on from the last save, and the folder ends as a
+/// checkpoint.
+struct RunFolderOptions {
+  std::filesystem::path path{};     ///< If empty, the run lives in memory alone.
+  std::optional<int> save_every{};  ///< In steps. Unset, every five minutes or so.
+  bool overwrite = false;           ///< Allow a folder that holds another run or model, and replace that.
+  bool reuse = false;               ///< If the folder holds this very run, finished, take its result.
+};
+
+struct FitOptions {
+  /// Which of the models that were scored on the dev set is the result. Among equals it is the later.
+  enum class Keep : std::uint8_t { best_score, least_loss, last };
+  static constexpr std::array keep_names{"best-score", "least-loss", "last"};
+
+  int epochs = 3;
+  double learning_rate = 2e-5;  ///< The peak, reached after the warm-up; it then falls linearly towards 0.
+  /// Samples in an update: (question, option) pairs for the discriminator, questions for other cloze heads,
+  /// windows for span. 32, or 16 for span.
+  std::optional<int> batch_size{};
+  std::optional<int> max_steps{};   ///< Ends the run, and its schedule, before the epochs do.
+  std::optional<double> dropout{};  ///< In place of the checkpoint's rates.
+  std::uint64_t seed = 0;
+  double warm_up = 0.1;  ///< A share of all steps.
+  double clip_norm = 1;  ///< The largest norm of the whole gradient; 0 turns clipping off.
+  ProgressCallback on_progress{};
+  std::function<void(const DevScore&)> on_dev_score{};
+
+  Keep keep = Keep::best_score;
+  std::optional<int> dev_every{};  ///< In steps. Unset, after each epoch. The last step is always scored.
+  std::optional<int> patience{};   ///< Stop after this many dev scores in a row that are no better.
+  std::optional<double> memory{};  ///< The most to use on the device, in GB. Unset, what is free.
+  RunFolderOptions folder{};
+  Ranks ranks{};
+  /// Asked before each micro-batch. On true, the run saves itself and throws Interrupted.
+  std::function<bool()> should_stop{};
+  std::function<void(const FitPlan&)> on_plan{};  ///< Before the first step.
+  std::function<void(const std::string&)> on_warning{};
+
+  void check() const {
+    const auto at_least_one = [](const char* what, std::optional<int> value) {
+      require(value.value_or(1) >= 1, what, " must be at least 1, not ", value.value_or(1));
+    };
+    at_least_one("epochs", epochs);
+    at_least_one("the batch size", batch_size);
+    at_least_one("the maximum of steps", max_steps);
+    at_least_one("the steps between dev scores", dev_every);
+    at_least_one("the steps between saves", folder.save_every);
+    at_least_one("the patience", patience);
+    require(std::isfinite(learning_rate) && learning_rate >= 0,
+            "the learning rate must not be negative, and is ", learning_rate);
+    const double rate = dropout.value_or(0);
+    require(rate >= 0 && rate < 1, "dropout must be at least 0 and below 1, not ", rate);
+    require(warm_up >= 0 && warm_up < 1, "the warm-up must be a share of at least 0 and below 1, not ",
+            warm_up);
+    require(clip_norm >= 0, "the clipping norm must not be negative, and is ", clip_norm);
+    require(memory.value_or(1) > 0, "the memory must be more than 0 GB, not ", memory.value_or(1));
+  }
+
+  /// Those that decide the result.
+  Json record() const {
+    return {{"epochs", epochs},
+            {"learning_rate", learning_rate},
+            {"batch_size", json_of(batch_size)},
+            {"max_steps", json_of(max_steps)},
+            {"dropout", json_of(dropout)},
+            {"seed", seed},
+            {"warm_up", warm_up},
+            {"clip_norm", clip_norm},
+            {"keep", json_of(keep_names, keep)},
+            {"dev_every", json_of(dev_every)},
+            {"patience", json_of(patience)}};
+  }
+
+  void stop_if_asked() const {
+    if (should_stop && should_stop()) throw Interrupted();
+  }
+};
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_OPTIONS_HPP
+
+// ==== legere/train/schedule.hpp
+#ifndef LEGERE_TRAIN_SCHEDULE_HPP
+#define LEGERE_TRAIN_SCHEDULE_HPP
+// The learning rate: linear from 0 to the peak over the warm-up, then linear towards 0, as in transformers.
+
+namespace legere {
+
+/// The share of the peak rate for the step that follows `done` earlier ones.
+constexpr double warm_up_then_decay(Index done, Index total, double warm_up_share) {
+  // Rounded down, so that a run of very few steps does not spend one of them at a rate of 0.
+  const auto warm_up = static_cast<Index>(static_cast<double>(total) * warm_up_share + 1e-9);
+  return done < warm_up ? static_cast<double>(done) / static_cast<double>(warm_up)
+                        : static_cast<double>(total - done) / static_cast<double>(total - warm_up);
+}
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_SCHEDULE_HPP
+
+// ==== legere/train/stage.hpp
+#ifndef LEGERE_TRAIN_STAGE_HPP
+#define LEGERE_TRAIN_STAGE_HPP
+// A stretch of training with one optimizer and one schedule. An ordinary run is one stage, and O2U has three.
+// All of a step follows from its number, which is why a run can resume from any.
+
+#include <algorithm>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+/// The independent streams of randomness that a run's seed gives.
+struct RunKeys {
+  explicit RunKeys(std::uint64_t seed)
+      : new_tensors(RandomKey{seed}[0]), order(RandomKey{seed}[1]), dropout(RandomKey{seed}[2]) {}
+  RandomKey new_tensors, order, dropout;
+};
+
+struct Stage {
+  std::string name{};
+  std::vector<bool> uses{};  ///< For each sample of the set.
+  Index batch_size = 1;
+  RunKeys keys{0};
+  AnyOptimizer optimizer{};
+  Index steps = 0;
+  double peak_rate = 0;
+  std::function<double(Index steps_done)> rate{};
+
+  Index samples() const { return std::ranges::count(uses, true); }
+  Index epoch_steps() const { return divide_up(samples(), batch_size); }
+
+  std::vector<std::size_t> order(Index epoch) const {
+    std::vector<std::size_t> numbers = permutation(uses.size(), keys.order[epoch]);
+    std::erase_if(numbers, [&](std::size_t number) { return !uses[number]; });
+    return numbers;
+  }
+};
+
+/// Ordinary training. `options.batch_size` must be set.
+inline Stage fitting(std::string name, std::vector<bool> uses, const AnyOptimizer& optimizer,
+                     const FitOptions& options) {
+  Stage stage{std::move(name), std::move(uses), *options.batch_size, RunKeys(options.seed), optimizer};
+  require(stage.samples() > 0, "there is nothing to train on");
+  stage.steps = options.epochs * stage.epoch_steps();
+  if (options.max_steps) stage.steps = std::min<Index>(*options.max_steps, stage.steps);
+  stage.peak_rate = options.learning_rate;
+  stage.rate = [peak = stage.peak_rate, total = stage.steps, warm_up = options.warm_up](Index done) {
+    return peak * warm_up_then_decay(done, total, warm_up);
+  };
+  return stage;
+}
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_STAGE_HPP
+
+// ==== legere/train/o2u.hpp
+#ifndef LEGERE_TRAIN_O2U_HPP
+#define LEGERE_TRAIN_O2U_HPP
+// O2U (Huang et al. 2019), as Wang et al. 2021 use it in section 3.2, to find mislabelled samples.
+//
+// After an ordinary fit, the learning rate is cycled, so that the model swings between overfitting and
+// underfitting. It forgets a wrong label first, so such a sample gathers the most loss. The worst are
+// dropped, and training starts again from the pretrained values.
+//
+//     r(e) = (1 - s) r_max + s r_min,    s = (1 + e mod c) / c          S_i = Σ_e (loss_i(e) - mean_j
+//     loss_j(e))
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <span>
+#include <vector>
+
+namespace legere {
+
+/// The rate throughout an epoch of the cycles, counted from 0.
+inline double cyclic_rate(const O2u& o2u, Index epoch) {
+  const double s = static_cast<double>(1 + epoch % o2u.cycle_epochs) / o2u.cycle_epochs;
+  return (1 - s) * o2u.max_rate + s * o2u.min_rate;
+}
+
+/// The cycles go over the samples that the first fit saw, which is all unless `max_steps` cut its first
+/// epoch.
+inline Stage cycling(const Stage& first_fit, const O2u& o2u) {
+  Stage stage{.name = "O2U cycle",
+              .uses = std::vector<bool>(first_fit.uses.size()),
+              .batch_size = o2u.batch_size.value_or(divide_up(first_fit.batch_size, 2)),
+              .keys = RunKeys(first_fit.keys.order.bits),
+              .optimizer = AnyOptimizer::of(Adam{}),
+              .peak_rate = o2u.max_rate};
+  std::vector<std::size_t> seen = first_fit.order(0);
+  seen.resize(std::min(std::ssize(seen), first_fit.steps * first_fit.batch_size));
+  for (const std::size_t number : seen) stage.uses[number] = true;
+  const Index epoch_steps = stage.epoch_steps();
+  stage.steps = epoch_steps * o2u.cycle_epochs * o2u.cycles;
+  stage.rate = [o2u, epoch_steps](Index done) { return cyclic_rate(o2u, done / epoch_steps); };
+  return stage;
+}
+
+struct Denoised {
+  std::vector<Suspect> suspects{};  ///< The most suspect first, without their ids.
+  std::vector<bool> keeps{};        ///< For each sample of the set.
+};
+
+/// `totals` has each sample's loss summed over the epochs, and `cycled` says which took part.
+inline Denoised denoise(std::span<const SampleOrigin> origins, const std::vector<bool>& cycled,
+                        std::span<const double> totals, const O2u& o2u) {
+  std::vector<std::size_t> ranked;
+  for (std::size_t number = 0; number < origins.size(); ++number) {
+    if (cycled[number]) ranked.push_back(number);
+  }
+  std::ranges::stable_sort(ranked, std::greater{}, [&](std::size_t number) { return totals[number]; });
+  const double mean = std::accumulate(totals.begin(), totals.end(), 0.0) / ranked.size();
+
+  const bool any = o2u.candidates == O2u::Candidates::all;
+  const auto is_candidate = [&](std::size_t number) {
+    return any || (origins[number].gold && origins[number].windows > 1);
+  };
+  std::map<std::size_t, Index> candidates_left;  // By example.
+  for (const std::size_t number : ranked)
+    candidates_left[origins[number].example] += is_candidate(number) ? 1 : 0;
+  const Index candidates = std::ranges::count_if(ranked, is_candidate);
+  Index to_drop = candidates - static_cast<Index>(std::floor((1 - o2u.drop) * candidates + 1e-9));
+
+  Denoised result{.keeps = std::vector<bool>(origins.size(), true)};
+  for (const std::size_t number : ranked) {
+    const SampleOrigin& origin = origins[number];
+    const bool dropped =
+        to_drop > 0 && is_candidate(number) && (any || --candidates_left[origin.example] > 0);
+    to_drop -= dropped ? 1 : 0;
+    result.keeps[number] = !dropped;
+    result.suspects.push_back(
+        {"", origin.example, origin.option, origin.window, origin.gold, totals[number] - mean, dropped});
+  }
+  return result;
+}
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_O2U_HPP
+
+// ==== legere/train/run_state.hpp
+#ifndef LEGERE_TRAIN_RUN_STATE_HPP
+#define LEGERE_TRAIN_RUN_STATE_HPP
+// Where a run stands between two steps. With the weights and the optimizer's moments, this is all that it
+// needs to go on: the order of the data and dropout follow from the seed, and RecAdam's anchor is the
+// starting model.
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+namespace legere {
+
+struct RunState {
+  int stage = 0;
+  std::vector<double> losses{};  ///< Of the stage's steps so far.
+  std::vector<DevScore> dev_scores{};
+  std::vector<double> cycle_losses{};  ///< O2U's total for each sample.
+  MicroBatching batching{};            ///< Other micro-batches would round differently.
+  double seconds = 0;
+
+  Index step() const { return std::ssize(losses); }
+
+  /// The dev score of the model to keep, so far.
+  std::optional<DevScore> kept(FitOptions::Keep keep) const {
+    if (dev_scores.empty()) return std::nullopt;
+    if (keep == FitOptions::Keep::last) return dev_scores.back();
+    return *std::ranges::max_element(dev_scores.rbegin(), dev_scores.rend(), {}, merit);
+  }
+
+  bool out_of_patience(std::optional<int> patience) const {
+    return patience && dev_scores.end() - std::ranges::max_element(dev_scores, {}, merit) > *patience;
+  }
+
+  Json to_save() const {
+    Json scores = Json::array();
+    for (const DevScore& score : dev_scores) scores.push_back(record(score));
+    return {{"stage", stage},
+            {"losses", losses},
+            {"dev_scores", scores},
+            {"cycle_losses", cycle_losses},
+            {"token_budget", batching.token_budget},
+            {"recompute", batching.recompute},
+            {"seconds", seconds}};
+  }
+
+  static RunState from_saved(const Json& saved) {
+    RunState state{.stage = saved.at("stage"),
+                   .losses = saved.at("losses"),
+                   .cycle_losses = saved.at("cycle_losses"),
+                   .batching = {saved.at("token_budget"), saved.at("recompute")},
+                   .seconds = saved.at("seconds")};
+    for (const Json& score : saved.at("dev_scores")) {
+      state.dev_scores.push_back({score.at("step"), score.at("dev_score")});
+      if (score.contains("dev_loss")) state.dev_scores.back().loss = score["dev_loss"].get<double>();
+    }
+    return state;
+  }
+
+  static Json record(const DevScore& score) {
+    Json fields{{"step", score.step}, {"dev_score", score.score}};
+    if (score.loss) fields["dev_loss"] = *score.loss;
+    return fields;
+  }
+
+ private:
+  static double merit(const DevScore& score) { return score.loss ? -*score.loss : score.score; }
+};
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_RUN_STATE_HPP
+
+// ==== legere/train/course.hpp
+#ifndef LEGERE_TRAIN_COURSE_HPP
+#define LEGERE_TRAIN_COURSE_HPP
+// What a run is to learn from, and the stages that this gives.
+
+#include <functional>
+#include <optional>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+struct Course {
+  TrainingSet set{};
+  AnyOptimizer optimizer{};
+  std::optional<O2u> o2u{};
+  std::function<double(const Learner&)> score_dev{};  ///< If there is a dev set.
+  std::optional<TrainingSet> dev_set{};               ///< If its loss is wanted too.
+
+  /// O2U's first fit is stage 0, its cycles are stage 1, and the fit that gives the result is the last.
+  int last_stage() const { return o2u ? 2 : 0; }
+  bool is_cycle(int stage) const { return o2u && stage == 1; }
+
+  /// Until the cycles are done, the last stage is taken to drop nothing.
+  Stage stage(int number, const RunState& state, const FitOptions& options) const {
+    const std::vector<bool> all(set.size(), true);
+    if (is_cycle(number)) return cycling(stage(0, state, options), *o2u);
+    if (number < last_stage()) return fitting("O2U first fit", all, optimizer, options);
+    return fitting("training", o2u && state.stage == number ? denoised(state, options).keeps : all, optimizer,
+                   options);
+  }
+
+  MemoryNeeds memory_needs(const FitOptions& options) const {
+    // A dev score is taken on packed weights, exactly as a prediction is later.
+    const bool best_in_memory =
+        score_dev && options.keep != FitOptions::Keep::last && options.folder.path.empty();
+    const Index costliest = std::ranges::max(set.origins, {}, &SampleOrigin::tokens).tokens;
+    return {4 + (optimizer.anchored ? 1 : 0) + (score_dev ? 1 : 0) + (best_in_memory ? 1 : 0),
+            std::max(set.longest_sequence, dev_set ? dev_set->longest_sequence : 0),
+            costliest * std::max(*options.batch_size, o2u ? o2u->batch_size.value_or(1) : 1)};
+  }
+
+  /// Of a run that has ended.
+  FitReport report(const RunState& state, const FitOptions& options) const {
+    return {.samples = set.size(),
+            .losses = state.losses,
+            .dev_scores = state.dev_scores,
+            .unreachable = set.unreachable,
+            .kept = state.kept(options.keep),
+            .stopped_early = state.step() < stage(last_stage(), state, options).steps,
+            .suspects = o2u ? denoised(state, options).suspects : std::vector<Suspect>{},
+            .seconds = state.seconds};
+  }
+
+ private:
+  Denoised denoised(const RunState& state, const FitOptions& options) const {
+    return denoise(set.origins, stage(1, state, options).uses, state.cycle_losses, *o2u);
+  }
+};
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_COURSE_HPP
+
+// ==== legere/train/run_folder.hpp
+#ifndef LEGERE_TRAIN_RUN_FOLDER_HPP
+#define LEGERE_TRAIN_RUN_FOLDER_HPP
+// The folder of a training run. All that is not the finished model lies in one folder within it:
+//
+//     legere-run/run.json        what the run is, and its last whole save
+//     legere-run/*.safetensors   the tensors of that save
+//     legere-run/log.jsonl       a line for each step and dev score; also the lock
+//
+// A save writes its tensors under new names, and then replaces run.json. That rename is the moment at which
+// it counts, so a kill or a full disk at any point leaves the save before it whole. Among several ranks the
+// first does all the writing. Each must call every member but `log`.
+
+#include <sys/file.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+class RunFolder {
+ public:
+  static constexpr int format = 1;
+
+  static std::filesystem::path own_part(const std::filesystem::path& folder) { return folder / "legere-run"; }
+
+  /// Refuses, without writing, a folder that no run could have with these options.
+  static void require_usable(const RunFolderOptions& options) {
+    namespace fs = std::filesystem;
+    fs::path existing = fs::absolute(options.path);
+    while (!fs::exists(existing)) existing = existing.parent_path();
+    require(fs::is_directory(existing), existing.string(), ": is not a folder");
+    if (access(existing.c_str(), W_OK | X_OK) != 0) fail_with_errno(existing, "cannot write");
+    const Config found = read(options.path);
+    if (found.values().empty() || (found.get("finished", false) && !options.reuse)) require_vacant(options);
+  }
+
+  /// `identity` holds, by name, all that decides the result, and under "job" what kind of run this is. A text
+  /// that starts with # is a fingerprint.
+  RunFolder(RunFolderOptions options, Json identity, Ranks ranks)
+      : options_(std::move(options)), identity_(std::move(identity)), ranks_(std::move(ranks)) {
+    record_ = ranks_.ask_first([&] { return guarded([&] { return claim(); }); });
+  }
+
+  const std::filesystem::path& path() const { return options_.path; }
+  std::filesystem::path file(const std::string& name) const { return own_part(path()) / name; }
+  bool finished() const { return record_.at("finished"); }
+  /// What the last save was given; null if there has been none.
+  const Json& saved() const { return record_.at("state"); }
+
+  /// The tensor files that `state` needs are written already. All others are deleted.
+  void commit(Json state, const std::vector<std::string>& files, bool finished = false) {
+    record_.update({{"state", std::move(state)}, {"files", files}, {"finished", finished}});
+    ranks_.on_first([&] {
+      if (fsync(fileno(log_.get())) != 0) fail_with_errno(file(log_name), "cannot write");
+      record_["log_bytes"] = std::filesystem::file_size(file(log_name));
+      write_json(file(record_name), record_);
+      prune();
+    });
+  }
+
+  /// Deletes the tensor files that the last save does not need, but for `spared`. Only on the first rank.
+  void prune(const std::string& spared = "") const {
+    for (const std::filesystem::path& found : entries(own_part(path()))) {
+      const std::string name = found.filename().string();
+      if (found.extension() == ".safetensors" && name != spared &&
+          !std::ranges::count(record_.at("files"), Json(name)))
+        std::filesystem::remove(found);
+    }
+  }
+
+  void log(const Json& line) const {
+    if (!log_) return;
+    const std::string text = line.dump() + '\n';
+    if (std::fputs(text.c_str(), log_.get()) < 0 || std::fflush(log_.get()) != 0)
+      fail_with_errno(file(log_name), "cannot write");
+  }
+
+ private:
+  static constexpr const char* record_name = "run.json";
+  static constexpr const char* log_name = "log.jsonl";
+
+  static std::vector<std::filesystem::path> entries(const std::filesystem::path& folder) {
+    if (!std::filesystem::exists(folder)) return {};
+    return {std::filesystem::directory_iterator(folder), {}};
+  }
+
+  static Config read(const std::filesystem::path& folder) {
+    const std::filesystem::path file = own_part(folder) / record_name;
+    const Config found = std::filesystem::exists(file) ? Config(file, 1 << 30) : Config();
+    found.require_format(format);
+    return found;
+  }
+
+  static void require_vacant(const RunFolderOptions& options) {
+    const auto is_ours = [&](const std::filesystem::path& entry) { return entry == own_part(options.path); };
+    require(options.overwrite || std::ranges::all_of(entries(options.path), is_ours), options.path.string(),
+            ": is not empty; choose another folder, or allow overwriting (--overwrite)");
+  }
+
+  template <class Work>
+  Json guarded(const Work& work) const {
+    try {
+      return reading_json(file(record_name).string(), work);
+    } catch (const std::filesystem::filesystem_error& error) {
+      fail(error.path1().string(), ": ", error.code().message());
+    }
+  }
+
+  /// A later legere may know more settings than the one that saved the run, so only the shared names count.
+  std::vector<std::string> changes_since(const Json& before) const {
+    std::vector<std::string> changes;
+    if (!before.empty() && before.value("job", Json()) != identity_.at("job"))
+      return {concat("it is that of ", before.value("job", "another job"))};
+    for (const auto& [name, now] : identity_.items()) {
+      if (!before.contains(name) || before[name] == now) continue;
+      const auto spelled = [](const Json& value) { return value.is_null() ? "unset" : value.dump(); };
+      changes.push_back(now.dump().starts_with("\"#")
+                            ? name + " has changed"
+                            : concat(name, " was ", spelled(before[name]), " and is now ", spelled(now)));
+    }
+    return changes;
+  }
+
+  /// The kernel releases the lock however the process ends.
+  void lock() {
+    std::filesystem::create_directories(own_part(path()));
+    sync_folder(path());
+    log_.reset(std::fopen(file(log_name).c_str(), "ae"));
+    if (!log_) fail_with_errno(file(log_name), "cannot write");
+    if (flock(fileno(log_.get()), LOCK_EX | LOCK_NB) == 0) return;
+    require(errno != EWOULDBLOCK, path().string(), ": another run is using this folder");
+    fail_with_errno(file(log_name), "cannot lock");
+  }
+
+  Json claim() {
+    require_usable(options_);
+    lock();
+    record_ = read(path()).values();
+    const std::vector<std::string> changes = changes_since(record_.value("identity", Json::object()));
+    if (record_.empty() || !changes.empty() || (finished() && !options_.reuse)) {
+      require(options_.overwrite || changes.empty() || saved().is_null(), path().string(),
+              ": holds a run with other data or settings (", comma_separated(changes),
+              "); give those again to go on, choose another folder, or allow overwriting (--overwrite)");
+      remove_partial_files();
+      require_vacant(options_);
+      record_ = {{"format", format}, {"identity", identity_},  {"finished", false},
+                 {"state", nullptr}, {"files", Json::array()}, {"log_bytes", 0}};
+      write_json(file(record_name), record_);
+    }
+    remove_partial_files();
+    prune();
+    // The steps since the last save will be taken, and logged, again.
+    std::filesystem::resize_file(file(log_name), std::min(record_.at("log_bytes").get<std::uintmax_t>(),
+                                                          std::filesystem::file_size(file(log_name))));
+    return record_;
+  }
+
+  /// What a kill left of a save, or of the model on its way into the folder.
+  void remove_partial_files() const {
+    for (const std::filesystem::path& found : entries(own_part(path()))) {
+      if (found.extension() == ".partial") std::filesystem::remove(found);
+    }
+    for (const std::filesystem::path& found : entries(path())) {
+      if (found.filename().string().starts_with(".model.") && found.extension() == ".partial")
+        std::filesystem::remove_all(found);
+    }
+  }
+
+  RunFolderOptions options_;
+  Json identity_;
+  Ranks ranks_;
+  detail::FileHandle log_;
+  Json record_;
+};
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_RUN_FOLDER_HPP
+
+// ==== legere/train/updater.hpp
+#ifndef LEGERE_TRAIN_UPDATER_HPP
+#define LEGERE_TRAIN_UPDATER_HPP
+// One optimizer step over the flat buffers: clipping by the global norm, then the fused update.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+class Updater {
+ public:
+  Updater(const Learner& learner, AnyOptimizer optimizer, double clip_norm)
+      : learner_(&learner),
+        optimizer_(std::move(optimizer)),
+        clip_norm_(clip_norm),
+        first_moments_(learner.parameters().zeros()),
+        second_moments_(learner.parameters().zeros()) {
+    if (!optimizer_.anchored) return;
+    anchors_ = learner.parameters().zeros();
+    learner.device().copy(learner.parameters().values(), anchors_.view);
+  }
+
+  /// Each with the prefix of its tensors' names in a saved run.
+  std::array<std::pair<std::string, OwnedTensor>, 2> moments() const {
+    return {{{"first_moment/", first_moments_}, {"second_moment/", second_moments_}}};
+  }
+
+  /// Consumes the gradient, and returns its norm. One that is not finite never reaches the weights.
+  double step(const Update& update) const {
+    const nn::TrainableParameters& parameters = learner_->parameters();
+    const double norm = std::sqrt(learner_->device().sum_of_squares(parameters.gradients()));
+    require(std::isfinite(norm), "the gradient is not finite at step ", update.step,
+            "; try a lower learning rate");
+    const double scale = clip_norm_ > 0 ? std::min(1.0, clip_norm_ / (norm + 1e-6)) : 1.0;
+
+    for (const Run& run : runs(update)) {
+      const auto part = [&](Tensor flat) { return flat ? flat.column_range(run.first, run.size) : flat; };
+      learner_->device().adam({.coefficients = run.coefficients,
+                               .gradient_scale = scale,
+                               .gradients = part(parameters.gradients()),
+                               .first_moments = part(first_moments_.view),
+                               .second_moments = part(second_moments_.view),
+                               .values = part(parameters.values()),
+                               .rounded = part(parameters.rounded()),
+                               .anchors = part(anchors_.view)});
+    }
+    return norm;
+  }
+
+ private:
+  /// Neighbouring parameters with equal coefficients. There are rarely more than four runs.
+  struct Run {
+    AdamCoefficients coefficients;
+    Index first;
+    Index size;
+  };
+
+  std::vector<Run> runs(Update update) const {
+    std::vector<Run> merged;
+    for (const auto& slot : learner_->parameters().slots()) {
+      update.decays = !learner_->table()[slot.id].is_vector();
+      update.pretrained = !learner_->is_new(slot.id);
+      const AdamCoefficients coefficients = optimizer_.coefficients(update);
+      require(coefficients.pull == 0 || optimizer_.anchored, optimizer_.name,
+              " pulls, so it must be anchored");
+      if (merged.empty() || merged.back().coefficients != coefficients)
+        merged.push_back({coefficients, slot.first, 0});
+      merged.back().size += slot.size;
+    }
+    return merged;
+  }
+
+  const Learner* learner_;
+  AnyOptimizer optimizer_;
+  double clip_norm_;
+  OwnedTensor first_moments_, second_moments_, anchors_;
+};
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_UPDATER_HPP
+
+// ==== legere/train/saver.hpp
+#ifndef LEGERE_TRAIN_SAVER_HPP
+#define LEGERE_TRAIN_SAVER_HPP
+// What a run puts aside: its whole state from time to time, and the best model so far. Without a folder there
+// are no saves, and the best model stays in memory.
+
+#include <algorithm>
+#include <chrono>
+#include <string>
+#include <vector>
+
+namespace legere {
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+class Saver {
+ public:
+  /// `folder` may be null.
+  Saver(RunFolder* folder, const Learner& learner, const FitOptions& options)
+      : folder_(folder), learner_(&learner), options_(&options) {}
+
+  /// By the clock, saving takes at most a twentieth of the time.
+  bool is_due(Index step) const {
+    if (folder_ == nullptr) return false;
+    if (const std::optional<int> every = options_->folder.save_every) return step % *every == 0;
+    return since_save_.seconds() >= std::max(300.0, 20 * save_seconds_);
+  }
+
+  void save(const RunState& state, const Updater& updater) {
+    if (folder_ == nullptr) return;
+    const Stopwatch saving;
+    std::vector<std::string> files{state_file(state)};
+    options_->ranks.on_first([&] {
+      std::vector<TensorToWrite> tensors;
+      add_parameters(tensors, table(), parameters().source());
+      for (const auto& [prefix, moments] : updater.moments())
+        add_parameters(tensors, table(), parameters().read(moments), prefix);
+      write_safetensors(folder_->file(files.front()), tensors);
+    });
+    if (const auto kept = state.kept(options_->keep)) files.push_back(best_file(kept->step));
+    folder_->commit(state.to_save(), files);
+    save_seconds_ = saving.seconds();
+    since_save_ = {};
+  }
+
+  void restore(const RunState& state, const Updater& updater) const {
+    read(state_file(state), [&](const Weights& weights) {
+      parameters().assign(stored_parameters(weights, table()));
+      for (const auto& [prefix, moments] : updater.moments())
+        parameters().write(stored_parameters(weights, table(), prefix), moments.view);
+    });
+  }
+
+  void keep_as_best(Index step) {
+    if (folder_ == nullptr) {
+      if (!best_.view) best_ = parameters().zeros();
+      return learner_->device().copy(parameters().values(), best_.view);
+    }
+    options_->ranks.on_first([&] {
+      std::vector<TensorToWrite> tensors;
+      add_parameters(tensors, table(), parameters().source());
+      write_safetensors(folder_->file(best_file(step)), tensors);
+      folder_->prune(best_file(step));
+    });
+  }
+
+  void return_to_best(Index step) const {
+    if (folder_ == nullptr) return parameters().assign(parameters().read(best_));
+    read(best_file(step),
+         [&](const Weights& weights) { parameters().assign(stored_parameters(weights, table())); });
+  }
+
+ private:
+  static std::string state_file(const RunState& state) {
+    return concat("state-", state.stage, "-", state.step(), ".safetensors");
+  }
+  static std::string best_file(Index step) { return concat("best-", step, ".safetensors"); }
+
+  const nn::ParameterTable& table() const { return learner_->table(); }
+  const nn::TrainableParameters& parameters() const { return learner_->parameters(); }
+
+  /// No rank goes on, and so none deletes the file, until all have read it.
+  void read(const std::string& name, const std::function<void(const Weights&)>& use) const {
+    options_->ranks.together([&] {
+      use(Weights::open_file(folder_->file(name)));
+      return Json();
+    });
+  }
+
+  RunFolder* folder_;
+  const Learner* learner_;
+  const FitOptions* options_;
+  OwnedTensor best_;
+  Stopwatch since_save_;
+  double save_seconds_ = 0;
+};
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_SAVER_HPP
+
+// ==== legere/train/estimate.hpp
+#ifndef LEGERE_TRAIN_ESTIMATE_HPP
+#define LEGERE_TRAIN_ESTIMATE_HPP
+// How long a run will take, from a trial on a few samples.
+
+#include <algorithm>
+#include <vector>
+
+namespace legere {
+
+/// Fills in the steps and the time. It leaves the learner as it was.
+inline void estimate_time(FitPlan& plan, Learner& learner, const Course& course, const RunState& state,
+                          const FitOptions& options) {
+  const TrainingSet& set = course.set;
+  double samples_left = 0;
+  for (int number = 0; number <= course.last_stage(); ++number) {
+    const Stage stage = course.stage(number, state, options);
+    const Index done = number < state.stage ? stage.steps : number == state.stage ? state.step() : 0;
+    plan.steps += stage.steps;
+    plan.steps_done += done;
+    samples_left += static_cast<double>(stage.steps - done) * stage.samples() / stage.epoch_steps();
+  }
+
+  // A GPU shows its speed only on a full micro-batch.
+  const Index enough = learner.device().info().on_host ? 256 : plan.batching.token_budget;
+  std::vector<std::size_t> trial;
+  double trial_tokens = 0;
+  double all_tokens = 0;
+  for (const std::size_t number : permutation(set.size(), {})) {
+    all_tokens += set.origins[number].tokens;
+    if (trial_tokens >= enough || std::ssize(trial) == *options.batch_size) continue;
+    trial.push_back(number);
+    trial_tokens += set.origins[number].tokens;
+  }
+
+  const Tensor gradients = learner.parameters().gradients();
+  const Stopwatch passes;
+  learner.accumulate(set, trial, 1, nn::Noise{{}, options.dropout});
+  learner.device().sum_of_squares(gradients.column_range(0, 1));  // Waits for the device.
+  const double token_seconds = passes.seconds() / trial_tokens;
+  const Stopwatch two_sweeps;
+  learner.device().zero(gradients);
+  learner.device().sum_of_squares(gradients);
+  const double update_seconds = 4.5 * two_sweeps.seconds();  // It reads five buffers and writes four.
+  plan.seconds = samples_left * all_tokens / set.size() * token_seconds / options.ranks.count() +
+                 (plan.steps - plan.steps_done) * update_seconds;
+}
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_ESTIMATE_HPP
+
+// ==== legere/train/chance.hpp
+#ifndef LEGERE_TRAIN_CHANCE_HPP
+#define LEGERE_TRAIN_CHANCE_HPP
+// Noticing a run that does not learn: its loss stays that of a model that ignores its input.
+
+#include <algorithm>
+#include <iomanip>
+#include <optional>
+#include <string>
+#include <utility>
+
+namespace legere {
+
+class ChanceWatch {
+ public:
+  explicit ChanceWatch(Index total_steps)
+      : total_steps_(total_steps), stretch_(std::max<Index>(30, total_steps / 10)) {}
+
+  /// Gives a warning once, at the end of a stretch of steps that is past the first quarter of the run.
+  std::optional<std::string> observe(Index step, double loss, double by_chance) {
+    loss_ += loss;
+    by_chance_ += by_chance;
+    if (++steps_ < stretch_) return std::nullopt;
+    const double mean = std::exchange(loss_, 0) / stretch_;
+    const double chance = std::exchange(by_chance_, 0) / stretch_;
+    steps_ = 0;
+    if (4 * step < total_steps_ || mean < 0.98 * chance || std::exchange(warned_, true)) return std::nullopt;
+    return concat(
+        "the loss is stuck at chance: ", std::setprecision(3), mean, " over steps ", step - stretch_ + 1,
+        " to ", step, ", where ignoring the input gives ", chance,
+        "; try another learning rate or seed, or a checkpoint with a trained head, and check the labels");
+  }
+
+ private:
+  Index total_steps_;
+  Index stretch_;
+  Index steps_ = 0;
+  double loss_ = 0;
+  double by_chance_ = 0;
+  bool warned_ = false;
+};
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_CHANCE_HPP
+
+// ==== legere/train/loop.hpp
+#ifndef LEGERE_TRAIN_LOOP_HPP
+#define LEGERE_TRAIN_LOOP_HPP
+// The training loop: stages of shuffled epochs of batches, one update each.
+//
+// Each rank takes a share of a batch, and one sum of the flat gradient gives all of them the same update. The
+// weights change only after that, so a step that is interrupted is simply abandoned.
+
+#include <algorithm>
+#include <iomanip>
+#include <numeric>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+class Trainer {
+ public:
+  /// The learner has its starting values. `folder` may be null; if it holds a save, `state` is that save's.
+  Trainer(Learner& learner, const Course& course, const FitOptions& options, RunFolder* folder,
+          RunState state)
+      : learner_(&learner),
+        course_(&course),
+        options_(&options),
+        folder_(folder),
+        saver_(folder, learner, options),
+        state_(std::move(state)),
+        seconds_before_(state_.seconds) {}
+
+  /// Leaves the learner with the values to keep.
+  RunState run() {
+    bool resuming = folder_ != nullptr && !folder_->saved().is_null();
+    for (;; ++state_.stage) {
+      run_stage(course_->stage(state_.stage, state_, *options_), std::exchange(resuming, false));
+      if (state_.stage == course_->last_stage()) break;
+      if (course_->is_cycle(state_.stage)) learner_->return_to_start();  // These values have seen the noise.
+      state_.losses.clear();
+    }
+    const std::optional<DevScore> kept = state_.kept(options_->keep);
+    if (kept && kept->step < state_.step()) saver_.return_to_best(kept->step);
+    return timed_state();
+  }
+
+ private:
+  struct Step {
+    std::vector<double> losses;  ///< Of the batch's samples.
+    double by_chance = 0;
+    bool save = false;
+  };
+
+  const Ranks& ranks() const { return options_->ranks; }
+
+  const RunState& timed_state() {
+    state_.seconds = seconds_before_ + sitting_.seconds();
+    return state_;
+  }
+
+  void run_stage(const Stage& stage, bool resuming) {
+    const Updater updater(*learner_, stage.optimizer, options_->clip_norm);
+    if (resuming) saver_.restore(state_, updater);
+    if (course_->is_cycle(state_.stage)) state_.cycle_losses.resize(course_->set.size());
+    try {
+      take_steps(stage, updater);
+    } catch (const Interrupted&) {
+      if (folder_ == nullptr) throw;
+      saver_.save(timed_state(), updater);
+      throw Interrupted(concat("interrupted, and saved after step ", state_.step(), " of ", stage.steps, " (",
+                               stage.name, "); the same command goes on from there"));
+    }
+  }
+
+  void take_steps(const Stage& stage, const Updater& updater) {
+    const bool is_last = state_.stage == course_->last_stage();
+    const Index epoch_steps = stage.epoch_steps();
+    const Index dev_every = options_->dev_every.value_or(epoch_steps);
+    ChanceWatch watch(stage.steps);
+    std::vector<std::size_t> order;
+    tell(stage, "");
+    for (bool save = false;;) {
+      const Index done = state_.step();
+      const Index scored = state_.dev_scores.empty() ? 0 : state_.dev_scores.back().step;
+      if (is_last && course_->score_dev && done > scored && (done % dev_every == 0 || done == stage.steps))
+        score_dev(done == stage.steps);
+      if (done >= stage.steps || state_.out_of_patience(options_->patience)) return;
+      if (save) saver_.save(timed_state(), updater);
+
+      if (order.empty() || done % epoch_steps == 0) order = stage.order(done / epoch_steps);
+      const auto rest = std::span(order).subspan(done % epoch_steps * stage.batch_size);
+      const Step step = take_step(stage, updater, rest.first(std::min(std::ssize(rest), stage.batch_size)));
+      save = step.save;
+      const auto warning = watch.observe(done + 1, state_.losses.back(), step.by_chance / step.losses.size());
+      if (is_last && warning) warn(*warning);
+    }
+  }
+
+  std::span<const std::size_t> own_share(const TrainingSet& set, std::span<const std::size_t> numbers) const {
+    return ranks().share(numbers, [&](std::size_t number) { return set.origins[number].tokens; });
+  }
+
+  Step accumulate(const Stage& stage, std::span<const std::size_t> batch) {
+    Step step;
+    for (const Json& part : ranks().together([&] {
+           options_->stop_if_asked();  // A rank's share may be empty.
+           const nn::Noise noise{stage.keys.dropout[state_.step()], options_->dropout};
+           const BatchLosses own =
+               learner_->accumulate(course_->set, own_share(course_->set, batch), 1.0 / batch.size(), noise);
+           return Json::array({own.each, own.by_chance, saver_.is_due(state_.step() + 1)});
+         })) {
+      for (const Json& loss : part[0]) step.losses.push_back(loss);
+      step.by_chance += part[1].get<double>();
+      step.save = step.save || part[2].get<bool>();
+    }
+    ranks().sum(learner_->device(), learner_->parameters().gradients());
+    return step;
+  }
+
+  Step take_step(const Stage& stage, const Updater& updater, std::span<const std::size_t> batch) {
+    const Stopwatch stopwatch;
+    Step step = accumulate(stage, batch);
+    const double rate = stage.rate(state_.step());
+    const double norm = updater.step({.step = state_.step() + 1,
+                                      .total_steps = stage.steps,
+                                      .learning_rate = rate,
+                                      .peak_learning_rate = stage.peak_rate});
+    state_.losses.push_back(std::accumulate(step.losses.begin(), step.losses.end(), 0.0) / batch.size());
+    Index tokens = 0;
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      tokens += course_->set.origins[batch[i]].tokens;
+      if (course_->is_cycle(state_.stage)) state_.cycle_losses[batch[i]] += step.losses[i];
+    }
+
+    log({{"stage", stage.name},
+         {"step", state_.step()},
+         {"loss", state_.losses.back()},
+         {"learning_rate", rate},
+         {"gradient_norm", norm},
+         {"tokens", tokens},
+         {"seconds", timed_state().seconds}});
+    // One batch's loss is too noisy to watch.
+    const auto recent = std::span(state_.losses).last(std::min<Index>(state_.step(), 20));
+    tell(stage,
+         concat("loss ", std::fixed, std::setprecision(4),
+                std::reduce(recent.begin(), recent.end()) / recent.size(), ", rate ", std::scientific,
+                std::setprecision(1), rate, ", ", std::lround(tokens / stopwatch.seconds()), " tokens/s"));
+    return step;
+  }
+
+  void score_dev(bool at_end) {
+    DevScore score{state_.step(), course_->score_dev(*learner_)};
+    if (const std::optional<TrainingSet>& set = course_->dev_set) {
+      const std::vector<std::size_t> all = set->all_numbers();
+      score.loss = 0;
+      for (const Json& part :
+           ranks().together([&] { return learner_->total_loss(*set, own_share(*set, all)); }))
+        *score.loss += part.get<double>() / all.size();
+    }
+    state_.dev_scores.push_back(score);
+    if (!at_end && options_->keep != FitOptions::Keep::last &&
+        state_.kept(options_->keep)->step == score.step)
+      saver_.keep_as_best(score.step);
+    log(RunState::record(score));
+    if (options_->on_dev_score) options_->on_dev_score(score);
+  }
+
+  void tell(const Stage& stage, const std::string& detail) const {
+    if (!options_->on_progress) return;
+    options_->on_progress({.stage = stage.name,
+                           .done = state_.losses.size(),
+                           .total = static_cast<std::uint64_t>(stage.steps),
+                           .detail = detail});
+  }
+
+  void warn(const std::string& warning) const {
+    log({{"step", state_.step()}, {"warning", warning}});
+    if (options_->on_warning) options_->on_warning(warning);
+  }
+
+  void log(const Json& line) const {
+    if (folder_ != nullptr) ranks().on_first([&] { folder_->log(line); });
+  }
+
+  Learner* learner_;
+  const Course* course_;
+  const FitOptions* options_;
+  RunFolder* folder_;
+  Saver saver_;
+  RunState state_;
+  double seconds_before_;
+  Stopwatch sitting_;
+};
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_LOOP_HPP
+
+// ==== legere/pipeline/fit.hpp
+#ifndef LEGERE_PIPELINE_FIT_HPP
+#define LEGERE_PIPELINE_FIT_HPP
+// One call of `fit`, around the loop: planning its memory, opening its folder, and leaving the model there.
+
+#include <algorithm>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+
+namespace legere {
+
+/// What only the task knows.
+struct FitJob {
+  Course course{};
+  std::function<Json()> identity{};  ///< Of the data and the policies.
+  std::function<std::string(std::size_t example)> id_of{};
+  std::function<void(const Network& trained)> save{};
+};
+
+struct Fitted {
+  Network network;
+  FitReport report;
+};
+
+namespace detail {
+
+inline Json whole_identity(const Network& start, const FitJob& job, const FitOptions& options) {
+  Json identity = job.identity();
+  identity.update(options.record());
+  identity.update(
+      {{"job", "one model"},
+       {"precision", start.device().info().precision()},
+       {"the number of samples", job.course.set.size()},
+       {"the starting model", Fingerprint::of_weights(start)},
+       {"the model's config", Fingerprint().add(start.checkpoint().config.values().dump()).text()}});
+  for (const Json& other : options.ranks.together([&] { return identity; })) {
+    for (const auto& [name, value] : identity.items())
+      require(other.at(name) == value, "the ranks differ in ", name);
+  }
+  return identity;
+}
+
+/// At its strongest pull: the peak rate, at the start of a long run. It refuses bad settings here too, before
+/// anything is written.
+inline void check_optimizer(const AnyOptimizer& optimizer, const FitOptions& options) {
+  const double rate = options.learning_rate;
+  const double pull =
+      optimizer.coefficients({.total_steps = 1'000'000, .learning_rate = rate, .peak_learning_rate = rate})
+          .pull;
+  if (pull > 1 && options.on_warning)
+    options.on_warning(
+        concat(optimizer.name,
+               " may pull the weights past their starting values; lower its strength or the learning rate"));
+}
+
+inline MemoryPlan plan_memory(const Network& start, const Course& course, const FitOptions& options) {
+  const DeviceInfo& device = start.device().info();
+  Index available = start.device().free_memory() / (device.on_host ? options.ranks.count_on_machine() : 1);
+  if (options.memory) available = static_cast<Index>(std::min<double>(available, *options.memory * 1e9));
+  return {start.model(), device, course.memory_needs(options), available};
+}
+
+inline RunState saved_state(const RunFolder& folder, const Course& course) {
+  const std::string source = folder.file("run.json").string();
+  RunState state = reading_json(source, [&] { return RunState::from_saved(folder.saved()); });
+  require(state.stage >= 0 && state.stage <= course.last_stage() && state.batching.token_budget > 0 &&
+              state.cycle_losses.size() == (state.stage > 0 ? course.set.size() : 0),
+          source, ": is damaged");
+  return state;
+}
+
+inline FitReport report_of(const FitJob& job, const RunState& state, const FitOptions& options) {
+  FitReport report = job.course.report(state, options);
+  for (Suspect& suspect : report.suspects) suspect.id = job.id_of(suspect.example);
+  return report;
+}
+
+inline void write_suspects(const std::filesystem::path& file, std::span<const Suspect> suspects) {
+  if (suspects.empty())
+    return static_cast<void>(std::filesystem::remove(file));  // Of a run that this one replaces.
+  AtomicFile out(file);
+  for (const Suspect& suspect : suspects) {
+    const OrderedJson line{
+        {"id", suspect.id},     {"option", json_of(suspect.option)},  {"window", suspect.window},
+        {"gold", suspect.gold}, {"excess_loss", suspect.excess_loss}, {"dropped", suspect.dropped}};
+    out.write(line.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n');
+  }
+  out.commit();
+}
+
+}  // namespace detail
+
+/// `options` are checked, and have their batch size.
+inline Fitted fit_network(const Network& start, const FitJob& job, const FitOptions& options) {
+  const Course& course = job.course;
+  const bool has_folder = !options.folder.path.empty();
+  require(!has_folder || start.device().info().master_type == DType::fp32,
+          "a run in fp64 cannot be saved, so it takes no folder");
+  detail::check_optimizer(course.optimizer, options);
+  const MemoryPlan memory = detail::plan_memory(start, course, options);
+  RunState state;
+  options.ranks.together([&] {
+    state.batching = memory.choose();
+    return Json();
+  });
+
+  const Json identity =
+      has_folder || options.ranks.count() > 1 ? detail::whole_identity(start, job, options) : Json();
+  std::optional<RunFolder> folder;
+  if (has_folder) folder.emplace(options.folder, identity, options.ranks);
+  if (folder && !folder->saved().is_null()) {
+    const MicroBatching chosen = state.batching;
+    state = detail::saved_state(*folder, course);
+    if (!memory.fits(state.batching)) state.batching = chosen;
+  }
+  if (folder && folder->finished()) {
+    return {start.with_values(stored_parameters(Weights::open(folder->path()), start.model().table())),
+            detail::report_of(job, state, options)};
+  }
+
+  Learner learner =
+      start.learner(RunKeys(options.seed).new_tensors, state.batching, [&] { options.stop_if_asked(); });
+  if (options.on_plan) {
+    FitPlan plan{state.batching, memory.bytes(state.batching)};
+    options.ranks.together([&] {
+      estimate_time(plan, learner, course, state, options);
+      return Json();
+    });
+    options.on_plan(plan);
+  }
+  state = Trainer(learner, course, options, folder ? &*folder : nullptr, state).run();
+
+  Fitted fitted{start.with_values(learner.parameters().source()), detail::report_of(job, state, options)};
+  if (folder) {
+    options.ranks.on_first([&] {
+      job.save(fitted.network);
+      detail::write_suspects(folder->file("suspects.jsonl"), fitted.report.suspects);
+    });
+    folder->commit(state.to_save(), {}, true);
+  }
+  return fitted;
+}
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_FIT_HPP
+
+// ==== legere/pipeline/save.hpp
+#ifndef LEGERE_PIPELINE_SAVE_HPP
+#define LEGERE_PIPELINE_SAVE_HPP
+// Writing a model as a checkpoint folder that legere and transformers both load.
+
+#include <filesystem>
+#include <string>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+struct SaveOptions {
+  /// A model that legere saved is always replaced. With this, so are other files of the same names.
+  bool overwrite = false;
+};
+
+namespace detail {
+
+/// legere has no use for a pooler, but transformers' bare encoders expect theirs.
+inline void add_pooler(const Network& network, std::vector<TensorToWrite>& tensors) {
+  const nn::Architecture& architecture = network.model().architecture();
+  const Weights& weights = network.checkpoint().weights;
+  for (const char* suffix : {"pooler.dense.weight", "pooler.dense.bias", "pooler.weight", "pooler.bias"}) {
+    const std::string name = architecture.in_encoder(suffix);
+    if (const StoredTensor* tensor = weights.find(stored_name(weights, architecture, name))) {
+      tensors.push_back({name, tensor->shape(), [tensor](std::span<float> out) { tensor->read(0, out); }});
+    }
+  }
+}
+
+inline Json config_to_save(const Network& network, const std::string& transformers_class) {
+  const nn::Architecture& architecture = network.model().architecture();
+  Json config = network.checkpoint().config.values();
+  // The labels of a classifier that the checkpoint once had would set the width of transformers' span head.
+  for (const char* key :
+       {"_name_or_path", "torch_dtype", "num_labels", "_num_labels", "id2label", "label2id"}) {
+    config.erase(key);
+  }
+  config["architectures"] = {architecture.class_prefix + transformers_class};
+  config["dtype"] = "float32";
+  if (!architecture.tied_decoder) config["tie_word_embeddings"] = false;
+  return config;
+}
+
+/// Files are written here first, so a failure (a full disk, say) leaves the destination as it was.
+class StagingFolder {
+ public:
+  explicit StagingFolder(const std::filesystem::path& destination)
+      : path_(temporary_sibling(destination / "model")) {
+    std::filesystem::create_directories(path_);
+  }
+  StagingFolder(const StagingFolder&) = delete;
+  StagingFolder& operator=(const StagingFolder&) = delete;
+  ~StagingFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  const std::filesystem::path& path() const { return path_; }
+
+  void move_files_up(bool overwrite) const {
+    const std::vector<std::filesystem::path> files{std::filesystem::directory_iterator(path_), {}};
+    const auto target = [&](const std::filesystem::path& file) {
+      return path_.parent_path() / file.filename();
+    };
+    for (const auto& file : files) {
+      require(overwrite || !std::filesystem::exists(target(file)), target(file).string(),
+              ": exists, and is not part of a model that legere saved; choose another folder, or allow "
+              "overwriting");
+    }
+    for (const auto& file : files) std::filesystem::rename(file, target(file));
+    sync_folder(path_.parent_path());
+  }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace detail
+
+inline void save_checkpoint(const Network& network, const AnyHead& head, Json settings,
+                            const std::filesystem::path& folder, const SaveOptions& options) {
+  const nn::Model& model = network.model();
+  const std::string transformers_class =
+      model.fuses() ? "Model" : head.transformers_class(model.architecture());
+  std::vector<TensorToWrite> tensors;
+  add_parameters(tensors, model.table(), network.values());
+  if (transformers_class == "Model") detail::add_pooler(network, tensors);
+  settings["format"] = settings_format;
+  settings["head"] = head.name;
+  if (model.fuses()) settings["fuses_windows"] = true;
+  try {
+    const detail::StagingFolder staging(folder);
+    write_safetensors(staging.path() / "model.safetensors", tensors);
+    write_json(staging.path() / "config.json", detail::config_to_save(network, transformers_class));
+    write_json(staging.path() / settings_file, settings);
+    network.tokenizer().save(staging.path());
+    staging.move_files_up(options.overwrite || std::filesystem::exists(folder / settings_file));
+  } catch (const std::filesystem::filesystem_error& error) {
+    fail(folder.string(), ": cannot save: ", error.code().message());
+  }
+}
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_SAVE_HPP
+
+// ==== legere/pipeline/sharding.hpp
+#ifndef LEGERE_PIPELINE_SHARDING_HPP
+#define LEGERE_PIPELINE_SHARDING_HPP
+// Prediction over several ranks: each takes a share of the examples, and all get every result.
+
+#include <span>
+#include <vector>
+
+namespace legere {
+
+// Results travel between ranks whole, as JSON.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TextRange, begin, end)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, text, start, end, bytes, score, confidence)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Answer, text, start, end, bytes, score, confidence, spans, question_cut)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Choice, index, option, logits, scores, probabilities, question_cut, head)
+
+template <class TaskType>
+auto predict_in_shares(const TaskType& task, const Network& network,
+                       std::span<const typename TaskType::Example> examples, const PredictOptions& options) {
+  if (options.ranks.count() == 1) return task.predict(network, examples, options);
+  const auto own = options.ranks.share(
+      examples, [](const auto& example) { return 1 + example.question.size() + example.context.size(); });
+  std::vector<typename TaskType::Result> results;
+  for (const Json& share :
+       options.ranks.together([&] { return Json(task.predict(network, own, options)); })) {
+    for (const Json& result : share) result.get_to(results.emplace_back());
+  }
+  return results;
+}
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_SHARDING_HPP
+
 // ==== legere/pipeline/span_decoder.hpp
 #ifndef LEGERE_PIPELINE_SPAN_DECODER_HPP
 #define LEGERE_PIPELINE_SPAN_DECODER_HPP
@@ -14299,10 +20269,11 @@ class SpanDecoder {
     std::size_t max_answer_length = 64;
     bool no_answer = false;
     std::size_t top_k = 1;
+    bool disjoint = false;  ///< Each of the top k is the best that overlaps none before it.
   };
 
   SpanDecoder(std::shared_ptr<const TokenizedPassage> passage, const Rules& rules)
-      : passage_(std::move(passage)), rules_(rules), capacity_(std::max(rules.top_k, rivals)) {}
+      : passage_(std::move(passage)), rules_(rules), capacity_(std::max(candidates_needed(rules), rivals)) {}
 
   /// `logits` is [sequence length, 2], and the window's first token is its row `first_row`.
   void add_window(const Logits& logits, TokenRange window, std::size_t first_row) {
@@ -14329,8 +20300,10 @@ class SpanDecoder {
     const double total = log_sum_exp(scores);
 
     std::vector<TextRange> bytes;
-    for (auto span = best_.begin(); span != best_.end() && bytes.size() < rules_.top_k; ++span)
-      bytes.push_back(span->bytes);
+    DisjointRanges listed;
+    for (auto span = best_.begin(); span != best_.end() && bytes.size() < rules_.top_k; ++span) {
+      if (!rules_.disjoint || listed.admit(span->bytes)) bytes.push_back(span->bytes);
+    }
     const std::vector<TextRange> code_points = to_code_points(passage_->text(), bytes);
 
     Answer answer;
@@ -14350,6 +20323,14 @@ class SpanDecoder {
  private:
   /// The spans among which confidence is shared.
   static constexpr std::size_t rivals = 20;
+
+  /// A span of up to L tokens overlaps fewer than 2 L² others. The margin is for tokens that share a
+  /// character.
+  static std::size_t candidates_needed(const Rules& rules) {
+    if (!rules.disjoint) return rules.top_k;
+    const double overlapped = 2 * std::pow(rules.max_answer_length + 4.0, 2);
+    return static_cast<std::size_t>(std::min(1 + (rules.top_k - 1) * overlapped, 1e18));
+  }
 
   struct Scored {
     double score;
@@ -14422,6 +20403,7 @@ class SpanTask {
   }
 
   const AnyHead& head() const { return head_; }
+  const AnyLongInput& long_input() const { return windowing_.policy(); }
 
   Json to_save() const {
     Json settings = windowing_.to_save();
@@ -14432,30 +20414,49 @@ class SpanTask {
   }
 
   /// Any text is a valid question and a valid passage.
-  static void check(std::span<const Example> examples) { require_utf8_texts(examples); }
+  static void check(std::span<const Example> examples) {
+    require_utf8_texts(examples);
+    for (const Example& example : examples) detail::naming_example(example.id, [&] { question_of(example); });
+  }
 
   std::vector<Answer> predict(const Network& network, std::span<const Example> examples,
                               const PredictOptions& options) const {
     require(options.top_k >= 1, "top_k must be at least 1, not ", options.top_k);
     const SpanDecoder::Rules rules{static_cast<std::size_t>(max_answer_length_), no_answer_,
-                                   static_cast<std::size_t>(options.top_k)};
-    LatestPassage<TokenizedPassage> passages;
-    return predict_each<Answer>(network, examples, options.on_progress,
-                                [&](const Example& example, BatchQueue& queue, Answer& answer) {
-                                  const Question question = prepare(example, passages);
-                                  const auto decoder = std::make_shared<SpanDecoder>(question.passage, rules);
-                                  for (const TokenRange window : question.windows) {
-                                    Sequence input = sequence(question, window);
-                                    const std::size_t first_row = input.passage_begin;
-                                    queue.add(std::move(input), [=](const Logits& logits) {
-                                      decoder->add_window(logits, window, first_row);
-                                    });
-                                  }
-                                  queue.then([&answer, decoder, cut = question.cut] {
-                                    answer = decoder->finish();
-                                    answer.question_cut = cut;
-                                  });
-                                });
+                                   static_cast<std::size_t>(options.top_k), options.disjoint};
+    Passages<TokenizedPassage> passages(examples);
+    const auto enqueue = [&](const Example&, const Question& question, BatchQueue& queue, Answer& answer) {
+      const auto decoder = std::make_shared<SpanDecoder>(question.passage, rules);
+      for (const TokenRange window : question.windows) {
+        Sequence input = sequence(question, window);
+        const std::size_t first_row = input.passage_begin;
+        queue.add(std::move(input),
+                  [=](const Logits& logits) { decoder->add_window(logits, window, first_row); });
+      }
+      queue.then([&answer, decoder, cut = question.cut] {
+        answer = decoder->finish();
+        answer.question_cut = cut;
+      });
+    };
+    return predict_each<Answer>(
+        network, examples, options, [&](const Example& example) { return prepare(example, passages); },
+        enqueue);
+  }
+
+  std::vector<Survey> survey(std::span<const Example> examples) const {
+    Passages<TokenizedPassage> passages(examples);
+    std::vector<Survey> surveys;
+    for (const Example& example : examples) {
+      const Question question = prepare(example, passages);
+      Survey& survey = surveys.emplace_back(Survey::of_lengths(
+          question.ids.size(), question.cut, question.passage->ids().size(), question.windows));
+      if (!example.answers) continue;
+      if (example.answers->empty() && (no_answer_ || question.passage->ids().empty()))
+        survey.best_exact = survey.best_f1 = 1;
+      AnswerReach reach(*question.passage, question.windows, max_answer_length_, survey);
+      for (const GoldAnswer& answer : *example.answers) reach.add(answer);
+    }
+    return surveys;
   }
 
   static Metrics score(std::span<const Example> examples, std::span<const Answer> answers) {
@@ -14464,13 +20465,11 @@ class SpanTask {
     return legere::score(examples, texts);
   }
 
-  static double headline(const Metrics& metrics) { return metrics.f1; }
-
   /// The task as it should decode after training on `examples`. Settings that the head gave stay as they are.
   SpanTask fitted_to(std::span<const Example> examples) const {
     require_labels(examples);
     SpanTask fitted = *this;
-    LatestPassage<TokenizedPassage> passages;
+    Passages<TokenizedPassage> passages(examples);
     for (const Example& example : examples) {
       const std::optional<TokenRange> answer = gold_tokens(example, *tokenize(example, passages));
       if (!answer && !head_.settings().no_answer) fitted.no_answer_ = true;
@@ -14485,8 +20484,8 @@ class SpanTask {
   TrainingSet training_set(std::span<const Example> examples, const LossFunction& loss) const {
     require_labels(examples);
     std::vector<Lesson> lessons;
-    std::size_t unreachable = 0;
-    LatestPassage<TokenizedPassage> passages;
+    TrainingSet set;
+    Passages<TokenizedPassage> passages(examples);
     for (const Example& example : examples) {
       const auto question = std::make_shared<const Question>(prepare(example, passages));
       const std::optional<TokenRange> answer = gold_tokens(example, *question->passage);
@@ -14495,19 +20494,23 @@ class SpanTask {
         const bool holds_answer = answer && window.contains(*answer);
         lessons.push_back({question, window, holds_answer ? answer : std::nullopt});
         taught = taught || holds_answer;
+        const auto tokens = static_cast<Index>(Sequence::control_tokens(tokenizer_.pair_template()) +
+                                               question->ids.size() + window.size());
+        set.origins.push_back(
+            {.example = static_cast<std::size_t>(&example - examples.data()), .tokens = tokens});
+        set.longest_sequence = std::max(set.longest_sequence, tokens);
       }
-      if (answer && !taught) ++unreachable;
+      if (answer && !taught) ++set.unreachable;
     }
-    const std::size_t size = lessons.size();
-    const auto build = [this, loss, lessons = std::move(lessons)](std::span<const std::size_t> numbers,
-                                                                  BatchQueue&) {
+    set.build = [this, loss, lessons = std::move(lessons)](std::span<const std::size_t> numbers,
+                                                           BatchQueue&) {
       std::vector<Sample> samples;
       samples.reserve(numbers.size());
       for (const std::size_t number : numbers)
         samples.push_back(sample(lessons[number], RandomKey{number}, loss));
       return samples;
     };
-    return {size, build, unreachable};
+    return set;
   }
 
  private:
@@ -14525,22 +20528,25 @@ class SpanTask {
   };
 
   std::shared_ptr<const TokenizedPassage> tokenize(const Example& example,
-                                                   LatestPassage<TokenizedPassage>& passages) const {
+                                                   Passages<TokenizedPassage>& passages) const {
     return passages.get(example.context, [&] {
-      return naming_example(example.id,
-                            [&] { return TokenizedPassage(tokenizer_, example.context, whole_words_); });
+      return detail::naming_example(
+          example.id, [&] { return TokenizedPassage(tokenizer_, example.context, whole_words_); });
     });
   }
 
-  Question prepare(const Example& example, LatestPassage<TokenizedPassage>& passages) const {
+  Question prepare(const Example& example, Passages<TokenizedPassage>& passages) const {
     Question question;
-    question.ids = naming_example(example.id, [&] {
-      const std::string_view text = example.question;
-      return tokenizer_.encode(text.substr(trim(text, {0, text.size()}).begin)).ids;
+    detail::naming_example(example.id, [&] {
+      const auto [text, cut] = question_of(example);
+      question.ids = tokenizer_.encode(std::string_view(text).substr(trim(text, {0, text.size()}).begin)).ids;
+      question.cut = cut;
     });
     // A dialogue comes newest turn first, so its oldest turns are the ones cut.
-    question.cut = question.ids.size() > windowing_.longest_question();
-    if (question.cut) question.ids.resize(windowing_.longest_question());
+    if (question.ids.size() > windowing_.longest_question()) {
+      question.ids.resize(windowing_.longest_question());
+      question.cut = true;
+    }
     question.passage = tokenize(example, passages);
     question.windows = windowing_.windows(question.passage->ids().size(), question.ids.size());
     return question;
@@ -14622,9 +20628,8 @@ struct GradientCheck {
 namespace detail {
 
 inline double whole_loss(Learner& learner, const TrainingSet& set, const std::optional<nn::Noise>& noise) {
-  std::vector<std::size_t> all(set.size);
-  std::iota(all.begin(), all.end(), 0);
-  return learner.accumulate(set, all, noise);
+  const double weight = 1.0 / set.size();
+  return weight * learner.accumulate(set, set.all_numbers(), weight, noise).sum();
 }
 
 inline std::vector<double> download(const Device& device, Tensor tensor) {
@@ -14696,231 +20701,6 @@ inline GradientCheck check_gradients(Learner& learner, const TrainingSet& set, R
 }  // namespace legere
 #endif  // LEGERE_TRAIN_GRADIENT_CHECK_HPP
 
-// ==== legere/train/options.hpp
-#ifndef LEGERE_TRAIN_OPTIONS_HPP
-#define LEGERE_TRAIN_OPTIONS_HPP
-// What a user asks of a training run, and what it reports.
-
-#include <cmath>
-#include <cstdint>
-#include <functional>
-#include <optional>
-#include <string>
-#include <vector>
-
-namespace legere {
-
-/// The score on the dev set at the end of an epoch, or of the run.
-struct DevScore {
-  Index step = 0;
-  double score = 0;  ///< Accuracy or F1, in percent.
-};
-
-struct FitOptions {
-  int epochs = 3;
-  double learning_rate = 2e-5;  ///< The peak, reached after the warm-up; it then falls linearly towards 0.
-  /// Samples in an update: (question, option) pairs for the discriminator, questions for other cloze heads,
-  /// windows for span. 32, or 16 for span.
-  std::optional<int> batch_size{};
-  std::optional<int> max_steps{};   ///< Ends the run, and its schedule, before the epochs do.
-  std::optional<double> dropout{};  ///< In place of the checkpoint's rates.
-  std::uint64_t seed = 0;
-  double warm_up = 0.1;  ///< A share of all steps.
-  double clip_norm = 1;  ///< The largest norm of the whole gradient; 0 turns clipping off.
-  ProgressCallback on_progress{};
-  std::function<void(const DevScore&)> on_dev_score{};
-
-  void check() const {
-    require(epochs >= 1, "epochs must be at least 1, not ", epochs);
-    require(std::isfinite(learning_rate) && learning_rate >= 0,
-            "the learning rate must not be negative, and is ", learning_rate);
-    require(batch_size.value_or(1) >= 1, "the batch size must be at least 1, not ", batch_size.value_or(1));
-    require(max_steps.value_or(1) >= 1, "the maximum of steps must be at least 1, not ",
-            max_steps.value_or(1));
-    const double rate = dropout.value_or(0);
-    require(rate >= 0 && rate < 1, "dropout must be at least 0 and below 1, not ", rate);
-    require(warm_up >= 0 && warm_up < 1, "the warm-up must be a share of at least 0 and below 1, not ",
-            warm_up);
-    require(clip_norm >= 0, "the clipping norm must not be negative, and is ", clip_norm);
-  }
-};
-
-struct FitReport {
-  std::size_t samples = 0;
-  std::vector<double> losses{};  ///< The mean over each step's samples.
-  std::vector<DevScore> dev_scores{};
-  std::size_t unreachable = 0;  ///< Span answers that lie whole in no window, and so were not taught.
-};
-
-}  // namespace legere
-#endif  // LEGERE_TRAIN_OPTIONS_HPP
-
-// ==== legere/train/schedule.hpp
-#ifndef LEGERE_TRAIN_SCHEDULE_HPP
-#define LEGERE_TRAIN_SCHEDULE_HPP
-// The learning rate: linear from 0 to the peak over the warm-up, then linear towards 0, as in transformers.
-
-namespace legere {
-
-/// The share of the peak rate for the step that follows `done` earlier ones.
-constexpr double warm_up_then_decay(Index done, Index total, double warm_up_share) {
-  // Rounded down, so that a run of very few steps does not spend one of them at a rate of 0.
-  const auto warm_up = static_cast<Index>(static_cast<double>(total) * warm_up_share + 1e-9);
-  return done < warm_up ? static_cast<double>(done) / static_cast<double>(warm_up)
-                        : static_cast<double>(total - done) / static_cast<double>(total - warm_up);
-}
-
-}  // namespace legere
-#endif  // LEGERE_TRAIN_SCHEDULE_HPP
-
-// ==== legere/train/updater.hpp
-#ifndef LEGERE_TRAIN_UPDATER_HPP
-#define LEGERE_TRAIN_UPDATER_HPP
-// One optimizer step over the flat buffers: clipping by the global norm, then the fused update.
-
-#include <algorithm>
-#include <cmath>
-#include <utility>
-#include <vector>
-
-namespace legere {
-
-class Updater {
- public:
-  Updater(const Learner& learner, AnyOptimizer optimizer, double clip_norm)
-      : learner_(&learner),
-        optimizer_(std::move(optimizer)),
-        clip_norm_(clip_norm),
-        first_moments_(learner.parameters().zeros()),
-        second_moments_(learner.parameters().zeros()) {
-    if (!optimizer_.anchored) return;
-    anchors_ = learner.parameters().zeros();
-    learner.device().copy(learner.parameters().values(), anchors_.view);
-  }
-
-  /// Consumes the gradients. One that is not finite never reaches the weights.
-  void step(const Update& update) const {
-    const nn::TrainableParameters& parameters = learner_->parameters();
-    const double norm = std::sqrt(learner_->device().sum_of_squares(parameters.gradients()));
-    require(std::isfinite(norm), "the gradient is not finite at step ", update.step,
-            "; try a lower learning rate");
-    const double scale = clip_norm_ > 0 ? std::min(1.0, clip_norm_ / (norm + 1e-6)) : 1.0;
-
-    for (const Run& run : runs(update)) {
-      const auto part = [&](Tensor flat) { return flat ? flat.column_range(run.first, run.size) : flat; };
-      learner_->device().adam({.coefficients = run.coefficients,
-                               .gradient_scale = scale,
-                               .gradients = part(parameters.gradients()),
-                               .first_moments = part(first_moments_.view),
-                               .second_moments = part(second_moments_.view),
-                               .values = part(parameters.values()),
-                               .rounded = part(parameters.rounded()),
-                               .anchors = part(anchors_.view)});
-    }
-  }
-
- private:
-  /// Neighbouring parameters with equal coefficients. There are rarely more than four runs.
-  struct Run {
-    AdamCoefficients coefficients;
-    Index first;
-    Index size;
-  };
-
-  std::vector<Run> runs(Update update) const {
-    std::vector<Run> merged;
-    for (const auto& slot : learner_->parameters().slots()) {
-      update.decays = !learner_->table()[slot.id].is_vector();
-      update.pretrained = !learner_->is_new(slot.id);
-      const AdamCoefficients coefficients = optimizer_.coefficients(update);
-      require(coefficients.pull == 0 || optimizer_.anchored, optimizer_.name,
-              " pulls, so it must be anchored");
-      if (merged.empty() || merged.back().coefficients != coefficients)
-        merged.push_back({coefficients, slot.first, 0});
-      merged.back().size += slot.size;
-    }
-    return merged;
-  }
-
-  const Learner* learner_;
-  AnyOptimizer optimizer_;
-  double clip_norm_;
-  OwnedTensor first_moments_, second_moments_, anchors_;
-};
-
-}  // namespace legere
-#endif  // LEGERE_TRAIN_UPDATER_HPP
-
-// ==== legere/train/loop.hpp
-#ifndef LEGERE_TRAIN_LOOP_HPP
-#define LEGERE_TRAIN_LOOP_HPP
-// The training loop: shuffled epochs of batches, one update each.
-
-#include <algorithm>
-#include <functional>
-#include <iomanip>
-#include <numeric>
-#include <range/v3/range/conversion.hpp>
-#include <range/v3/view/chunk.hpp>
-#include <vector>
-
-namespace legere {
-
-/// The independent streams of randomness that a run's seed gives.
-struct RunKeys {
-  explicit RunKeys(std::uint64_t seed)
-      : new_tensors(RandomKey{seed}[0]), order(RandomKey{seed}[1]), dropout(RandomKey{seed}[2]) {}
-  RandomKey new_tensors, order, dropout;
-};
-
-/// `options.batch_size` must be set. `score_dev`, if given, is called after each epoch.
-inline FitReport train(Learner& learner, const TrainingSet& set, const AnyOptimizer& optimizer,
-                       const FitOptions& options, const std::function<double()>& score_dev) {
-  require(set.size > 0, "there is nothing to train on");
-  const RunKeys keys(options.seed);
-  const Index in_all_epochs = options.epochs * divide_up(static_cast<Index>(set.size), *options.batch_size);
-  const Index total = options.max_steps ? std::min<Index>(*options.max_steps, in_all_epochs) : in_all_epochs;
-  const Updater updater(learner, optimizer, options.clip_norm);
-
-  FitReport report{.samples = set.size, .unreachable = set.unreachable};
-  const auto done = [&] { return std::ssize(report.losses); };
-  const auto tell = [&](const std::string& detail) {
-    if (!options.on_progress) return;
-    options.on_progress({.stage = "training",
-                         .done = report.losses.size(),
-                         .total = static_cast<std::uint64_t>(total),
-                         .detail = detail});
-  };
-
-  tell("");
-  for (Index epoch = 0; done() < total; ++epoch) {
-    const std::vector<std::size_t> order = permutation(set.size, keys.order[epoch]);
-    for (const auto& batch : ranges::views::chunk(order, *options.batch_size)) {
-      const double rate = options.learning_rate * warm_up_then_decay(done(), total, options.warm_up);
-      const nn::Noise noise{keys.dropout[done()], options.dropout};
-      report.losses.push_back(learner.accumulate(set, ranges::to<std::vector>(batch), noise));
-      updater.step({.step = done(),
-                    .total_steps = total,
-                    .learning_rate = rate,
-                    .peak_learning_rate = options.learning_rate});
-
-      // One batch's loss is too noisy to watch.
-      const auto recent = std::span(report.losses).last(std::min<Index>(done(), 20));
-      tell(concat("loss ", std::fixed, std::setprecision(4),
-                  std::reduce(recent.begin(), recent.end()) / recent.size()));
-      if (done() == total) break;
-    }
-    if (score_dev) {
-      report.dev_scores.push_back({done(), score_dev()});
-      if (options.on_dev_score) options.on_dev_score(report.dev_scores.back());
-    }
-  }
-  return report;
-}
-
-}  // namespace legere
-#endif  // LEGERE_TRAIN_LOOP_HPP
-
 // ==== legere/pipeline/engine.hpp
 #ifndef LEGERE_PIPELINE_ENGINE_HPP
 #define LEGERE_PIPELINE_ENGINE_HPP
@@ -14939,6 +20719,7 @@ namespace legere {
 
 struct LoadOptions {
   ProgressCallback on_progress{};  ///< Of downloads.
+  bool for_training = false;  ///< Leave the packing of the weights to the first prediction, if there is one.
 };
 
 /// The interface of every Pipeline. Its const members may be called from any number of threads.
@@ -14948,6 +20729,7 @@ class Engine {
   using Example = typename TaskType::Example;
   using Result = typename TaskType::Result;
   using Metrics = typename TaskType::Metrics;
+  using Member = Engine;  ///< What an ensemble holds of a pipeline.
 
   /// Finds or downloads a checkpoint, for a caller that wants to look at it before it loads a pipeline.
   static Checkpoint open_checkpoint(const std::filesystem::path& folder_or_id,
@@ -14971,7 +20753,7 @@ class Engine {
     return fit(examples, {}, options);
   }
 
-  /// The same, scoring `dev` after each epoch.
+  /// The same, scoring `dev` on the way, and keeping the model that does best on it.
   FitReport fit(std::span<const Example> examples, std::span<const Example> dev, FitOptions options);
 
   /// Writes a checkpoint folder: weights in fp32, config, tokenizer, and the settings in legere.json.
@@ -14982,6 +20764,9 @@ class Engine {
 
   /// Likewise for `fit`, which also needs every label to be there and to match its text.
   void check_for_training(std::span<const Example> examples) const;
+
+  /// Each example's lengths, and the best score that the windows and the answer limit allow.
+  std::vector<Survey> survey(std::span<const Example> examples) const;
 
   /// The mean loss over all samples of `examples` and its gradients, with dropout off.
   Gradients gradients(std::span<const Example> examples) const;
@@ -15006,11 +20791,14 @@ class Engine {
     AnyOptimizer optimizer{};
     AnyLongInput long_input{};
     std::shared_ptr<const Device> device{};
+    bool for_training = false;
   };
 
   Engine(const Checkpoint& checkpoint, const Policies& policies);
 
  private:
+  Json identity(const TaskType& task, std::span<const Example> examples, std::span<const Example> dev) const;
+
   AnyLoss loss_;
   AnyOptimizer optimizer_;
   Network network_;
@@ -15021,10 +20809,11 @@ template <class T>
 Engine<T>::Engine(const Checkpoint& checkpoint, const Policies& policies)
     : loss_(policies.loss),
       optimizer_(policies.optimizer),
-      network_(checkpoint, policies.encoder, policies.head, policies.device),
+      network_(checkpoint, policies.encoder, policies.head, policies.device, policies.long_input.fusion),
       task_(policies.head, policies.long_input, network_) {
   if (const auto problem = pairing_problem(T::kind, policies.head, loss_, policies.long_input))
     fail(*problem);
+  if (network_.is_ready() && !policies.for_training) network_.packed();
 }
 
 template <class T>
@@ -15035,8 +20824,26 @@ Checkpoint Engine<T>::open_checkpoint(const std::filesystem::path& folder_or_id,
 template <class T>
 auto Engine<T>::predict(std::span<const Example> examples, const PredictOptions& options) const
     -> std::vector<Result> {
-  check(examples);
-  return task_.predict(network_, examples, options);
+  if (!options.keep_going) {
+    check(examples);
+    return predict_in_shares(task_, network_, examples, options);
+  }
+  std::vector<Result> results(examples.size());
+  std::vector<Example> sound;
+  for (std::size_t i = 0; i < examples.size(); ++i) {
+    try {
+      check(examples.subspan(i, 1));
+      sound.push_back(examples[i]);
+    } catch (const Error& error) {
+      results[i].error = error.what();
+    }
+  }
+  std::vector<Result> answered = predict_in_shares(task_, network_, std::span<const Example>(sound), options);
+  auto next = answered.begin();
+  for (Result& result : results) {
+    if (result.error.empty()) result = std::move(*next++);
+  }
+  return results;
 }
 
 template <class T>
@@ -15047,6 +20854,7 @@ auto Engine<T>::evaluate(std::span<const Example> examples, const PredictOptions
 
 template <class T>
 auto Engine<T>::score(std::span<const Example> examples, std::span<const Result> results) -> Metrics {
+  for (const Result& result : results) require(result.error.empty(), result.error);
   return T::score(examples, results);
 }
 
@@ -15055,23 +20863,52 @@ FitReport Engine<T>::fit(std::span<const Example> examples, std::span<const Exam
                          FitOptions options) {
   options.check();
   options.batch_size = options.batch_size.value_or(T::usual_batch_size);
+  require(!options.patience || !dev.empty(), "stopping early needs a dev set");
   if (!dev.empty()) require_labels(dev);
   check(dev);
   const T task = task_.fitted_to(examples);
-  const TrainingSet set = task.training_set(examples, loss_.evaluate);
-  Learner learner = network_.learner(RunKeys(options.seed).new_tensors);
-
-  std::function<double()> score_dev;
+  FitJob job{.course = {task.training_set(examples, loss_.evaluate), optimizer_, task.long_input().o2u},
+             .identity = [&] { return identity(task, examples, dev); },
+             .id_of = [&](std::size_t example) { return examples[example].id; },
+             .save =
+                 [&](const Network& trained) {
+                   save_checkpoint(trained, task.head(), task.to_save(), options.folder.path,
+                                   {.overwrite = true});
+                 }};
+  if (job.course.o2u) job.course.o2u->check();
   if (!dev.empty()) {
-    score_dev = [&] {
-      const Network so_far = network_.with_values_of(learner);
-      return T::headline(score(dev, task.predict(so_far, dev, {.on_progress = options.on_progress})));
+    const auto on_progress = [&options](const Progress& progress) {
+      options.stop_if_asked();
+      if (options.on_progress) options.on_progress(progress);
     };
+    job.course.score_dev = [&, on_progress](const Learner& learner) {
+      const Network so_far = network_.with_values(learner.parameters().source());
+      const auto results =
+          predict_in_shares(task, so_far, dev, {.on_progress = on_progress, .ranks = options.ranks});
+      return score(dev, results).measures().back().value;
+    };
+    if (options.keep == FitOptions::Keep::least_loss)
+      job.course.dev_set = task.training_set(dev, loss_.evaluate);
   }
-  FitReport report = train(learner, set, optimizer_, options, score_dev);
-  network_ = network_.with_values_of(learner);
+
+  network_ = network_.without_packed_weights();  // Training needs their memory.
+  Fitted fitted = fit_network(network_, job, options);
+  network_ = fitted.network;
   task_ = task;
-  return report;
+  return std::move(fitted.report);
+}
+
+template <class T>
+Json Engine<T>::identity(const T& task, std::span<const Example> examples,
+                         std::span<const Example> dev) const {
+  Json identity = task.to_save();
+  identity.update({{"the training data", Fingerprint::of(examples)}, {"the dev data", Fingerprint::of(dev)}});
+  add_policy(identity, "head", task.head().name, task.head().recorded);
+  add_policy(identity, "loss", loss_.name, loss_.recorded);
+  add_policy(identity, "optimizer", optimizer_.name, optimizer_.recorded);
+  if (const std::optional<O2u>& o2u = task.long_input().o2u)
+    add_policy(identity, "denoising", "O2U", o2u->record());
+  return identity;
 }
 
 template <class T>
@@ -15087,6 +20924,12 @@ void Engine<T>::check(std::span<const Example> examples) const {
 template <class T>
 void Engine<T>::check_for_training(std::span<const Example> examples) const {
   task_.training_set(examples, loss_.evaluate);
+}
+
+template <class T>
+std::vector<Survey> Engine<T>::survey(std::span<const Example> examples) const {
+  check(examples);
+  return task_.survey(examples);
 }
 
 template <class T>
@@ -15231,7 +21074,8 @@ class BasicPipeline : public Engine<detail::TaskOf<H>> {
                           .loss = AnyLoss::of(given_or_default<L>(settings...)),
                           .optimizer = AnyOptimizer::of(given_or_default<O>(settings...)),
                           .long_input = AnyLongInput::of(given_or_default<I>(settings...)),
-                          .device = given_or_default<B>(settings...).open()});
+                          .device = given_or_default<B>(settings...).open(),
+                          .for_training = given_or_default<LoadOptions>(settings...).for_training});
   }
 
  private:
@@ -15286,10 +21130,10 @@ struct Catalogue {
 };
 
 using Encoders = Catalogue<AnyEncoder, Electra<>, Roberta<>, Albert<>, Bert<>, DistilBert<>>;
-using ClozeHeads = Catalogue<AnyClozeHead, Discriminator, MaskedLm>;
-using Losses = Catalogue<AnyLoss, Bce, CrossEntropy>;
+using ClozeHeads = Catalogue<AnyClozeHead, Discriminator, Ranker, MaskedLm>;
+using Losses = Catalogue<AnyLoss, Bce, CrossEntropy, BiTempered>;
 using Optimizers = Catalogue<AnyOptimizer, Adam, RecAdam>;
-using LongInputs = Catalogue<AnyLongInput, WindowMin, SlidingWindow, Truncate>;
+using LongInputs = Catalogue<AnyLongInput, WindowMin, SlidingWindow, Truncate, AutoDenoise, UpperAttention>;
 
 /// Whichever built-in encoder the checkpoint's model_type names.
 struct AutoEncoder {
@@ -15337,6 +21181,622 @@ inline AnyClozeHead own_cloze_head(const Checkpoint& checkpoint) {
 
 }  // namespace legere
 #endif  // LEGERE_PIPELINE_BY_NAME_HPP
+
+// ==== legere/pipeline/combine.hpp
+#ifndef LEGERE_PIPELINE_COMBINE_HPP
+#define LEGERE_PIPELINE_COMBINE_HPP
+// An ensemble's result from its members' results for one example. The members' order never matters, and
+// copies of one member give that member's result.
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <numeric>
+#include <set>
+#include <span>
+#include <tuple>
+#include <vector>
+
+namespace legere {
+
+/// What the members of a cloze ensemble average. Logits are on one scale only under one head, so `automatic`
+/// is logits where the members share their head, and otherwise probabilities.
+enum class Average : std::uint8_t { automatic, logits, probabilities };
+
+namespace detail {
+
+/// The same bits in any order, and exact for equal values.
+inline double steady_mean(std::vector<double> values) {
+  std::ranges::sort(values);
+  double excess = 0;
+  for (const double value : values) excess += value - values.front();
+  return values.front() + excess / values.size();
+}
+
+/// ln mean(exp(x)), which a probability of 0 would make infinite.
+inline double log_mean_exp(std::vector<double> values) {
+  const double largest = std::ranges::max(values);
+  for (double& value : values) value = std::exp(value - largest);
+  return largest + std::log(steady_mean(values));
+}
+
+inline bool more_confident(const Candidate& one, const Candidate& other) {
+  return std::tie(one.confidence, one.score, other.bytes) >
+         std::tie(other.confidence, other.score, one.bytes);
+}
+
+}  // namespace detail
+
+/// By averaged outputs (Wang et al. 2021, section 4.3). With probabilities, the logits are their logarithms.
+inline Choice combine(const ClozeExample& example, std::span<const Choice> members,
+                      Average average = Average::automatic) {
+  require(!members.empty(), "an ensemble needs a member");
+  const auto all = [&](const auto& holds) { return std::ranges::all_of(members, holds); };
+  require(all([&](const Choice& member) { return member.scores.size() == example.options.size(); }),
+          "every member must score the question's ", example.options.size(), " options");
+  const bool one_head = all([&](const Choice& member) { return member.head == members.front().head; });
+  const bool by_logits = average == Average::logits || (average == Average::automatic && one_head);
+  const bool lower_is_better =
+      by_logits && one_head && !all([](const Choice& member) { return member.logits == member.scores; });
+
+  std::vector<double> normalisers;
+  for (const Choice& member : members) normalisers.push_back(by_logits ? 0 : log_sum_exp(member.scores));
+  std::vector<double> logits;
+  for (std::size_t option = 0; option < example.options.size(); ++option) {
+    std::vector<double> scores(members.size());
+    for (std::size_t i = 0; i < members.size(); ++i) scores[i] = members[i].scores[option] - normalisers[i];
+    const double score = by_logits ? detail::steady_mean(scores) : detail::log_mean_exp(scores);
+    logits.push_back(lower_is_better ? -score : score);
+  }
+  Choice choice = Choice::from_logits(example.options, logits, !lower_is_better);
+  choice.question_cut = std::ranges::any_of(members, &Choice::question_cut);
+  choice.head = by_logits && one_head ? members.front().head : "";
+  return choice;
+}
+
+/// The most confident member's answer (Bachina et al. 2021, section 4). Spans are compared by their place in
+/// the text, so the members need not share a tokenizer.
+inline Answer combine(const SpanExample& /*example*/, std::span<const Answer> members,
+                      Average /*for cloze*/ = {}) {
+  require(!members.empty(), "an ensemble needs a member");
+  Answer answer;
+  static_cast<Candidate&>(answer) = *std::ranges::min_element(members, detail::more_confident);
+  answer.question_cut = std::ranges::any_of(members, &Answer::question_cut);
+  std::size_t top_k = 0;
+  for (const Answer& member : members) {
+    answer.spans.insert(answer.spans.end(), member.spans.begin(), member.spans.end());
+    top_k = std::max(top_k, member.spans.size());
+  }
+  std::ranges::sort(answer.spans, detail::more_confident);
+  std::set<TextRange> listed;
+  std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.insert(span.bytes).second; });
+  answer.spans.resize(std::min(top_k, answer.spans.size()));
+  return answer;
+}
+
+/// `members[m][i]` is member m's result for `examples[i]`.
+template <class Examples, class Result>
+std::vector<Result> combine_all(const Examples& examples, const std::vector<std::vector<Result>>& members,
+                                Average average = Average::automatic) {
+  for (const auto& member : members)
+    require(member.size() == examples.size(), member.size(), " results for ", examples.size(), " examples");
+  std::vector<Result> combined;
+  std::vector<Result> row(members.size());
+  for (std::size_t i = 0; i < examples.size(); ++i) {
+    for (std::size_t m = 0; m < members.size(); ++m) row[m] = members[m][i];
+    const auto failed = std::ranges::find_if(row, [](const Result& result) { return !result.error.empty(); });
+    combined.push_back(failed != row.end() ? *failed : combine(examples[i], row, average));
+  }
+  return combined;
+}
+
+/// Members' lists of disjoint spans may overlap each other. Choices stay as they are.
+template <class Result>
+void drop_overlapping_spans(std::vector<Result>& results) {
+  if constexpr (std::is_same_v<Result, Answer>) {
+    for (Answer& answer : results) {
+      DisjointRanges listed;
+      std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.admit(span.bytes); });
+    }
+  }
+}
+
+/// The positions of the `count` highest dev scores, best first (Wang et al. 2021, section 4.3).
+inline std::vector<std::size_t> best_members(std::span<const double> scores, std::size_t count) {
+  require(count >= 1 && count <= scores.size(), "cannot choose the best ", count, " of ", scores.size(),
+          " members");
+  std::vector<std::size_t> order(scores.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, [&](std::size_t member) { return scores[member]; });
+  order.resize(count);
+  return order;
+}
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_COMBINE_HPP
+
+// ==== legere/pipeline/ensemble.hpp
+#ifndef LEGERE_PIPELINE_ENSEMBLE_HPP
+#define LEGERE_PIPELINE_ENSEMBLE_HPP
+// Pipelines of one task, whatever their other policies, answering as one.
+//
+//     const Ensemble readers(Pipeline<Roberta<>, Span>::load("a"), Pipeline<Albert<>, Span>::load("b"));
+
+#include <filesystem>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+/// A member is a pipeline, or an ensemble, whose members it then takes as its own.
+template <class First, class... Others>
+class Ensemble {
+ public:
+  using Member = typename First::Member;
+  using Example = typename Member::Example;
+  using Result = typename Member::Result;
+  using Metrics = typename Member::Metrics;
+  static_assert((std::is_same_v<Member, typename Others::Member> && ...),
+                "The members of an ensemble must all be for cloze, or all for span.");
+
+  explicit Ensemble(const First& first, const Others&... others) {
+    add(first);
+    (add(others), ...);
+  }
+
+  /// Any number of one type, such as the models of k folds.
+  explicit Ensemble(const std::vector<First>& members) {
+    require(!members.empty(), "an ensemble needs a member");
+    for (const First& member : members) add(member);
+  }
+
+  /// A folder or hub id for each member, with the settings that it was saved with.
+  static Ensemble load(const std::filesystem::path& first,
+                       const std::conditional_t<true, std::filesystem::path, Others>&... others) {
+    return Ensemble(First::load(first), Others::load(others)...);
+  }
+
+  const std::vector<Member>& members() const { return members_; }
+
+  Ensemble averaging(Average average) const {
+    Ensemble changed = *this;
+    changed.average_ = average;
+    return changed;
+  }
+
+  /// The `count` members that score highest on `dev`.
+  Ensemble best(std::size_t count, std::span<const Example> dev, const PredictOptions& options = {}) const {
+    std::vector<double> scores;
+    for (const Member& member : members_)
+      scores.push_back(member.evaluate(dev, options).measures().back().value);
+    Ensemble chosen = *this;
+    chosen.members_.clear();
+    for (const std::size_t member : best_members(scores, count)) chosen.add(members_[member]);
+    return chosen;
+  }
+
+  Result predict(const Example& example, const PredictOptions& options = {}) const {
+    return std::move(predict(std::span(&example, 1), options).front());
+  }
+
+  std::vector<Result> predict(std::span<const Example> examples, const PredictOptions& options = {}) const {
+    std::vector<std::vector<Result>> results;
+    for (const Member& member : members_) results.push_back(member.predict(examples, options));
+    std::vector<Result> combined = combine_all(examples, results, average_);
+    if (options.disjoint) drop_overlapping_spans(combined);
+    return combined;
+  }
+
+  Metrics evaluate(std::span<const Example> examples, const PredictOptions& options = {}) const {
+    require_labels(examples);
+    return Member::score(examples, predict(examples, options));
+  }
+
+ private:
+  void add(const Member& member) { members_.push_back(member); }
+
+  template <class... Inner>
+  void add(const Ensemble<Inner...>& inner) {
+    for (const Member& member : inner.members()) add(member);
+  }
+
+  std::vector<Member> members_;
+  Average average_ = Average::automatic;
+};
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_ENSEMBLE_HPP
+
+// ==== legere/pipeline/prediction_files.hpp
+#ifndef LEGERE_PIPELINE_PREDICTION_FILES_HPP
+#define LEGERE_PIPELINE_PREDICTION_FILES_HPP
+// Results as files: legere's own lines, which can be read back whole, and the three tasks' submissions.
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+enum class PredictionFormat : std::uint8_t { jsonl, squad, dialdoc, recam };
+
+namespace detail {
+
+inline OrderedJson span_fields(const Candidate& span) {
+  return {{"answer", span.text},
+          {"start", span.start},
+          {"end", span.end},
+          {"score", span.score},
+          {"confidence", span.confidence}};
+}
+
+inline Candidate read_span_fields(const Json& line, std::string_view passage) {
+  Candidate span{text_field(line, {"answer"}),
+                 as_index(required_field(line, {"start"}), "start"),
+                 as_index(required_field(line, {"end"}), "end"),
+                 {},
+                 required_field(line, {"score"}),
+                 required_field(line, {"confidence"})};
+  const std::size_t begin = byte_after_code_points(passage, span.start);
+  require(begin <= passage.size() && passage.substr(begin).starts_with(span.text),
+          "the passage does not have ", in_quotes(span.text), " at ", span.start);
+  span.bytes = {begin, begin + span.text.size()};
+  return span;
+}
+
+/// Calls `read(example, line)` in the examples' order.
+template <class Example, class Read>
+void for_each_prediction_line(std::span<const Example> examples, const std::filesystem::path& file,
+                              const Read& read) {
+  const std::string name = input_name(file);
+  const std::string text = read_text(file);
+  ValuesById<Json> lines;
+  JsonSlice(name, text).each_record([&](const JsonSlice& slice, const Json& line) {
+    if (is_failure(line)) return;
+    require(line.contains("logits") || line.contains("confidence"), slice.where(),
+            ": is not a line as predict writes it by default; a submission lacks the scores");
+    lines.emplace_back(reading_at(slice.where(), [&] { return id_of(line, lines.size()); }), line);
+  });
+  const std::vector<Json> ordered = reading_at(name, [&] { return one_for_each(examples, lines); });
+  for (std::size_t i = 0; i < examples.size(); ++i) {
+    const std::string place = concat(name, ": example ", in_quotes(examples[i].id));
+    reading_json(place, [&] { reading_at(place, [&] { read(examples[i], ordered[i]); }); });
+  }
+}
+
+}  // namespace detail
+
+inline OrderedJson prediction_line(const std::string& id, const Answer& answer, int top_k = 1) {
+  if (!answer.error.empty()) return {{"id", id}, {"error", answer.error}};
+  OrderedJson line{{"id", id}};
+  line.update(detail::span_fields(answer));
+  if (top_k > 1) {
+    line["spans"] = OrderedJson::array();
+    for (const Candidate& span : answer.spans) line["spans"].push_back(detail::span_fields(span));
+  }
+  if (answer.question_cut) line["question_cut"] = true;
+  return line;
+}
+
+inline OrderedJson prediction_line(const std::string& id, const Choice& choice, int /*top_k*/ = 1) {
+  if (!choice.error.empty()) return {{"id", id}, {"error", choice.error}};
+  OrderedJson line{{"id", id},
+                   {"choice", choice.index},
+                   {"option", choice.option},
+                   {"logits", choice.logits},
+                   {"probabilities", choice.probabilities}};
+  // Those two can be told apart by whether the lowest logit or the highest was chosen.
+  if (!choice.head.empty() && choice.head != Discriminator::name && choice.head != MaskedLm::name)
+    line["head"] = choice.head;
+  if (choice.question_cut) line["question_cut"] = true;
+  return line;
+}
+
+/// Refuses a format that cannot hold these examples' results. Lets a caller do so before a long prediction.
+template <class Example>
+void require_format(const std::vector<Example>& examples, PredictionFormat format) {
+  if (format == PredictionFormat::jsonl) return;
+  constexpr bool cloze = std::is_same_v<Example, ClozeExample>;
+  require(cloze == (format == PredictionFormat::recam), "the submission formats for ",
+          cloze ? "cloze are: recam" : "span are: squad, dialdoc");
+  std::unordered_set<std::string_view> ids;
+  for (const Example& example : examples) {
+    require(ids.insert(example.id).second, "the id ", detail::in_quotes(example.id),
+            " repeats, which a submission cannot hold");
+    // ReCAM's scorer knows no quoting, and a spreadsheet would run such an id as a formula.
+    require(!cloze || (example.id.find_first_of(",;\"\t\r\n") == std::string::npos &&
+                       trim(example.id).find_first_of("=+-@") != 0),
+            "the id ", detail::in_quotes(example.id), " cannot stand in a ReCAM submission");
+  }
+}
+
+template <class Example, class Result>
+std::string predictions_as_text(const std::vector<Example>& examples, const std::vector<Result>& results,
+                                PredictionFormat format = PredictionFormat::jsonl, int top_k = 1) {
+  require(results.size() == examples.size(), results.size(), " results for ", examples.size(), " examples");
+  require_format(examples, format);
+  const bool squad = format == PredictionFormat::squad;
+  const bool one_document = squad || format == PredictionFormat::dialdoc;
+  std::string text;
+  for (std::size_t i = 0; i < examples.size(); ++i) {
+    const std::string& id = examples[i].id;
+    require(format == PredictionFormat::jsonl || results[i].error.empty(), results[i].error);
+    if (format == PredictionFormat::jsonl) {
+      text += prediction_line(id, results[i], top_k).dump();
+    } else if constexpr (std::is_same_v<Result, Choice>) {
+      text += concat(id, ",", results[i].index);
+    } else if (squad) {
+      text += Json(id).dump() + ": " + Json(results[i].text).dump();
+    } else {
+      text += OrderedJson{{"id", id},
+                          {"prediction_text", results[i].text},
+                          {"no_answer_probability", results[i].found() ? 0.0 : 1.0}}
+                  .dump();
+    }
+    text += one_document && i + 1 < examples.size() ? ",\n" : "\n";
+  }
+  return !one_document ? text : squad ? "{\n" + text + "}\n" : "[\n" + text + "]\n";
+}
+
+/// legere's own lines, one for each example.
+inline std::vector<Choice> read_predictions(std::span<const ClozeExample> examples,
+                                            const std::filesystem::path& file) {
+  std::vector<Choice> choices;
+  bool higher_is_better = true;
+  detail::for_each_prediction_line(examples, file, [&](const ClozeExample& example, const Json& line) {
+    const std::vector<double> logits = detail::list_field(line, "logits");
+    const std::size_t index = detail::as_index(detail::required_field(line, {"choice"}), "choice");
+    require(logits.size() == example.options.size() && index < logits.size() &&
+                line.value("option", example.options[index]) == example.options[index],
+            "the prediction is for other options");
+    higher_is_better = higher_is_better && logits[index] == std::ranges::max(logits);
+    choices.push_back({.logits = logits,
+                       .question_cut = line.value("question_cut", false),
+                       .head = line.value("head", "")});
+  });
+  for (std::size_t i = 0; i < choices.size(); ++i) {
+    const Choice read = choices[i];
+    choices[i] = Choice::from_logits(examples[i].options, read.logits, higher_is_better);
+    choices[i].question_cut = read.question_cut;
+    choices[i].head = !read.head.empty() ? std::string_view(read.head)
+                      : higher_is_better ? MaskedLm::name
+                                         : Discriminator::name;
+  }
+  return choices;
+}
+
+inline std::vector<Answer> read_predictions(std::span<const SpanExample> examples,
+                                            const std::filesystem::path& file) {
+  std::vector<Answer> answers;
+  detail::for_each_prediction_line(examples, file, [&](const SpanExample& example, const Json& line) {
+    Answer& answer = answers.emplace_back(Answer{detail::read_span_fields(line, example.context)});
+    for (const Json& span : line.value("spans", Json::array()))
+      answer.spans.push_back(detail::read_span_fields(span, example.context));
+    if (answer.spans.empty() && answer.found()) answer.spans.push_back(answer);
+    answer.question_cut = line.value("question_cut", false);
+  });
+  return answers;
+}
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_PREDICTION_FILES_HPP
+
+// ==== legere/train/folds.hpp
+#ifndef LEGERE_TRAIN_FOLDS_HPP
+#define LEGERE_TRAIN_FOLDS_HPP
+// k-fold cross-validation (Wang et al. 2021, section 4.3). Questions about one passage stay in one fold, or a
+// model would be scored on text that it was trained on.
+
+#include <algorithm>
+#include <functional>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+/// Each example's fold. The folds are of about equal size.
+template <class Example>
+std::vector<std::size_t> assign_folds(const std::vector<Example>& examples, int folds,
+                                      std::uint64_t seed = 0) {
+  std::unordered_map<std::string_view, std::size_t> passages;
+  std::vector<std::vector<std::size_t>> groups;
+  for (std::size_t i = 0; i < examples.size(); ++i) {
+    const auto [passage, is_new] = passages.try_emplace(examples[i].context.view(), groups.size());
+    if (is_new) groups.emplace_back();
+    groups[passage->second].push_back(i);
+  }
+  require(folds >= 2 && std::cmp_less_equal(folds, groups.size()),
+          "the folds must be at least 2, and no more than the ", groups.size(), " different passages, not ",
+          folds);
+
+  std::vector<std::size_t> order = permutation(groups.size(), RandomKey{seed}[3]);
+  std::ranges::stable_sort(order, std::greater{}, [&](std::size_t group) { return groups[group].size(); });
+  std::vector<std::size_t> sizes(folds);
+  std::vector<std::size_t> fold_of(examples.size());
+  for (const std::size_t group : order) {
+    const auto smallest = std::ranges::min_element(sizes);
+    *smallest += groups[group].size();
+    for (const std::size_t i : groups[group]) fold_of[i] = smallest - sizes.begin();
+  }
+  return fold_of;
+}
+
+/// Calls `fit_and_predict(fold, train, held_out)` for each fold, which returns the results for `held_out`.
+/// Gives those out-of-fold results in the order of `examples`.
+template <class Example, class FitAndPredict>
+auto cross_validate(const std::vector<Example>& examples, int folds, std::uint64_t seed,
+                    const FitAndPredict& fit_and_predict) {
+  const std::vector<std::size_t> fold_of = assign_folds(examples, folds, seed);
+  std::invoke_result_t<FitAndPredict, int, const std::vector<Example>&, const std::vector<Example>&> results(
+      examples.size());
+  for (int fold = 0; fold < folds; ++fold) {
+    const auto is_held_out = [&](std::size_t i) { return std::cmp_equal(fold_of[i], fold); };
+    std::vector<Example> train;
+    std::vector<Example> held_out;
+    for (std::size_t i = 0; i < examples.size(); ++i)
+      (is_held_out(i) ? held_out : train).push_back(examples[i]);
+    auto own = fit_and_predict(fold, std::as_const(train), std::as_const(held_out));
+    require(own.size() == held_out.size(), own.size(), " results for ", held_out.size(),
+            " held-out examples");
+    for (std::size_t i = 0, next = 0; i < examples.size(); ++i) {
+      if (is_held_out(i)) results[i] = std::move(own[next++]);
+    }
+  }
+  return results;
+}
+
+}  // namespace legere
+#endif  // LEGERE_TRAIN_FOLDS_HPP
+
+// ==== legere/train/mpi.hpp
+#ifndef LEGERE_TRAIN_MPI_HPP
+#define LEGERE_TRAIN_MPI_HPP
+// Ranks over MPI, in a build that defines LEGERE_WITH_MPI (CMake: link legere::mpi). The caller starts and
+// ends MPI. With LEGERE_WITH_NCCL too, gradients go from GPU to GPU; without it, they pass through the hosts.
+
+#ifdef LEGERE_WITH_MPI
+#include <mpi.h>
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <string>
+#include <vector>
+
+// ==== legere/train/nccl.hpp
+#ifndef LEGERE_TRAIN_NCCL_HPP
+#define LEGERE_TRAIN_NCCL_HPP
+// Summing gradients from GPU to GPU with NCCL, in a build that defines LEGERE_WITH_NCCL.
+
+#ifdef LEGERE_WITH_NCCL
+#include <cuda_runtime.h>
+#include <nccl.h>
+
+#include <cstring>
+#include <memory>
+#include <string>
+#include <utility>
+
+namespace legere {
+
+class NcclSum {
+ public:
+  /// False, on every rank, if two of them share a GPU, which NCCL does not allow.
+  bool sum(const Transport& transport, const Device& device, Tensor flat) {
+    // A download waits for the device's stream, and makes its GPU this thread's current one.
+    float first = 0;
+    device.download(flat.column_range(0, 1), host_tensor(std::span(&first, 1)));
+    if (!std::exchange(tried_, true)) connect(transport);
+    if (!communicator_) return false;
+    check(
+        ncclAllReduce(flat.data, flat.data, flat.size(), ncclFloat32, ncclSum, communicator_.get(), nullptr));
+    const cudaError_t status = cudaStreamSynchronize(nullptr);
+    require(status == cudaSuccess, "CUDA: cannot sum the gradients: ", cudaGetErrorString(status));
+    return true;
+  }
+
+ private:
+  static void check(ncclResult_t result) {
+    require(result == ncclSuccess, "NCCL: ", ncclGetErrorString(result));
+  }
+
+  void connect(const Transport& transport) {
+    ncclUniqueId id{};
+    if (transport.index == 0) check(ncclGetUniqueId(&id));
+    std::memcpy(id.internal, transport.gather(std::string(id.internal, sizeof id.internal)).front().data(),
+                sizeof id.internal);
+    ncclComm_t communicator = nullptr;
+    const ncclResult_t result = ncclCommInitRank(&communicator, transport.count, id, transport.index);
+    if (result == ncclInvalidUsage) return;
+    check(result);
+    communicator_.reset(communicator);
+  }
+
+  bool tried_ = false;
+  // Abort, unlike destroy, does not wait for ranks that may be gone.
+  std::unique_ptr<ncclComm, decltype(&ncclCommAbort)> communicator_{nullptr, ncclCommAbort};
+};
+
+}  // namespace legere
+#endif
+#endif  // LEGERE_TRAIN_NCCL_HPP
+
+namespace legere {
+namespace mpi {
+
+// MPI's default handler ends the job on any error, so no call's result needs a check.
+
+inline std::vector<std::string> gather(MPI_Comm world, int count, const std::string& own) {
+  const auto size = static_cast<std::int64_t>(own.size());
+  std::vector<std::int64_t> wide_sizes(count);
+  MPI_Allgather(&size, 1, MPI_INT64_T, wide_sizes.data(), 1, MPI_INT64_T, world);
+  const std::int64_t total = std::reduce(wide_sizes.begin(), wide_sizes.end());
+  require(total <= std::numeric_limits<int>::max(), "the ranks' results exceed 2 GiB; split the data");
+  const std::vector<int> sizes(wide_sizes.begin(), wide_sizes.end());
+  std::vector<int> starts(count);
+  std::exclusive_scan(sizes.begin(), sizes.end(), starts.begin(), 0);
+  std::string all(total, '\0');
+  MPI_Allgatherv(own.data(), static_cast<int>(size), MPI_BYTE, all.data(), sizes.data(), starts.data(),
+                 MPI_BYTE, world);
+  std::vector<std::string> texts(count);
+  for (int rank = 0; rank < count; ++rank) texts[rank] = all.substr(starts[rank], sizes[rank]);
+  return texts;
+}
+
+/// In pieces, since MPI counts in int and takes scratch memory in proportion to a call.
+inline void sum_through_hosts(MPI_Comm world, const Device& device, Tensor flat) {
+  constexpr Index piece_size = Index{1} << 22;
+  const bool on_host = device.info().on_host;
+  std::vector<std::byte> staging(on_host ? 0 : piece_size * size_of(flat.type));
+  for (Index first = 0; first < flat.columns; first += piece_size) {
+    const Tensor piece = flat.column_range(first, std::min(piece_size, flat.columns - first));
+    Tensor host = piece;
+    if (!on_host) host.data = staging.data();
+    if (!on_host) device.download(piece, host);
+    MPI_Allreduce(MPI_IN_PLACE, host.data, static_cast<int>(host.columns),
+                  flat.type == DType::fp64 ? MPI_DOUBLE : MPI_FLOAT, MPI_SUM, world);
+    if (!on_host) device.upload(host, piece);
+  }
+}
+
+}  // namespace mpi
+
+/// For FitOptions and PredictOptions. Every rank of `world` must call it.
+inline Ranks mpi_ranks(MPI_Comm world = MPI_COMM_WORLD) {
+  Transport transport;
+  MPI_Comm_rank(world, &transport.index);
+  MPI_Comm_size(world, &transport.count);
+  MPI_Comm machine = MPI_COMM_NULL;
+  MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine);
+  MPI_Comm_rank(machine, &transport.index_on_machine);
+  MPI_Comm_size(machine, &transport.count_on_machine);
+  MPI_Comm_free(&machine);
+  transport.gather = [world, count = transport.count](const std::string& own) {
+    return mpi::gather(world, count, own);
+  };
+  transport.sum = [world](const Device& device, Tensor flat) { mpi::sum_through_hosts(world, device, flat); };
+#ifdef LEGERE_WITH_NCCL
+  transport.sum = [hosts = transport, nccl = std::make_shared<NcclSum>()](const Device& device, Tensor flat) {
+    if (device.info().on_host || !nccl->sum(hosts, device, flat)) hosts.sum(device, flat);
+  };
+#endif
+  return Ranks(transport);
+}
+
+}  // namespace legere
+#endif
+#endif  // LEGERE_TRAIN_MPI_HPP
 
 // ==== legere/legere.hpp
 #ifndef LEGERE_LEGERE_HPP

@@ -3,6 +3,7 @@
 
 #include "legere/augment/augment.hpp"
 #include "legere/backend/cuda/cuda.hpp"
+#include "legere/data/audit.hpp"
 #include "legere/data/comparison.hpp"
 #include "legere/data/predictions.hpp"
 #include "legere/data/read.hpp"

@@ -47,8 +47,7 @@ TEST_CASE("the thread count keeps within the tightest quota of version 2 control
 
 TEST_CASE("the thread count keeps within the quota of version 1 control groups") {
   const auto quota = [](const std::string& folder, const std::string& microseconds) {
-    return Files{{folder + "/cpu.cfs_quota_us", microseconds},
-                                              {folder + "/cpu.cfs_period_us", "100000"}};
+    return Files{{folder + "/cpu.cfs_quota_us", microseconds}, {folder + "/cpu.cfs_period_us", "100000"}};
   };
   const std::string groups = "5:cpuset:/other\n3:cpu,cpuacct:/docker/abc\n0::/";
   CHECK(threads_in(groups, quota("cpu/docker/abc", "200000")) == 2);

@@ -6,19 +6,9 @@ using namespace legere;
 
 namespace {
 
-const std::string ferry_documents = R"({"doc_data": {"travel": {
-  "Ferry": {"doc_text": "Café opens. Bikes go free. Dogs pay half.", "spans": {
-    "1": {"start_sp": 0, "end_sp": 12}, "2": {"start_sp": 12, "end_sp": 27}, "3": {"start_sp": 27, "end_sp": 41}}},
-  "Bus": {"doc_text": "No bikes.", "spans": {}}}}})";
+const std::string ferry_documents = read_file(test::fixture("data/doc2dial_documents.json"));
 
-const std::string ferry_dialogues = R"({"dial_data": {"travel": {"Ferry": [{"dial_id": "d", "turns": [
-  {"turn_id": 1, "role": "user", "utterance": "Hello", "references": []},
-  {"turn_id": 2, "role": "user", "utterance": " My\u00a0bike\nand dog? ", "references": [{"sp_id": "1"}]},
-  {"turn_id": 3, "role": "agent", "utterance": "Yes.", "references": [{"sp_id": "3"}, {"sp_id": 2}]},
-  {"turn_id": 4, "role": "agent", "utterance": "More?", "references": [{"sp_id": "1"}]},
-  {"turn_id": 5, "role": "user", "utterance": "Cats?", "references": []},
-  {"turn_id": 6, "role": "agent", "utterance": "Unsure.", "references": []},
-  {"turn_id": 7, "role": "user", "utterance": "Bye", "references": []}]}]}}})";
+const std::string ferry_dialogues = read_file(test::fixture("data/doc2dial_dialogues.json"));
 
 std::vector<SpanExample> dialogue_examples(std::string_view dialogues,
                                            std::string_view documents = ferry_documents) {

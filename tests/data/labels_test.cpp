@@ -43,3 +43,35 @@ TEST_CASE("an answer that cannot be placed is refused") {
   CHECK_THROWS_WITH(located("a cat", " ", 1), ContainsSubstring("blank"));
   CHECK_THROWS_WITH(locate_answer({.id = "q1"}), ContainsSubstring("has no answer"));
 }
+
+TEST_CASE("every answer of an example must stand at its start") {
+  CHECK_THROWS_WITH(
+      locate_answer({.context = "a cat", .answers = std::vector<GoldAnswer>{{"cat", 2}, {"a cat", 1}}}),
+      ContainsSubstring("expected \"a cat\" at 1"));
+}
+
+TEST_CASE("the unit in which all offsets fit is found, and converted on request") {
+  const std::string text = "é😀\r\ncat\ncat";
+  const std::vector<std::pair<OffsetUnit, std::size_t>> starts{{OffsetUnit::code_points, 8},
+                                                               {OffsetUnit::utf16, 9},
+                                                               {OffsetUnit::bytes, 12},
+                                                               {OffsetUnit::crlf_as_one, 7},
+                                                               {OffsetUnit::newline_as_two, 10}};
+  for (const auto& [unit, start] : starts) {
+    std::vector<SpanExample> examples{{.context = text, .answers = std::vector<GoldAnswer>{{"cat", start}}},
+                                      {}};
+    CHECK(fitting_offset_unit(examples) == unit);
+    convert_offsets(examples, unit);
+    CHECK(examples[0].answers->front().start == 8U);
+    examples.push_back({.context = "cat", .answers = std::vector<GoldAnswer>{{"cat", 1}}});
+    CHECK(!fitting_offset_unit(examples));
+  }
+}
+
+TEST_CASE("repair moves a start only to an answer that occurs once") {
+  std::vector<SpanExample> examples{
+      {.context = "é dog, cat, cat",
+       .answers = std::vector<GoldAnswer>{{"dog", 0}, {"cat", 0}, {"cat", 12}, {"owl", 0}}}};
+  CHECK(repair_offsets(examples) == 1);
+  CHECK(examples[0].answers == std::vector<GoldAnswer>{{"dog", 2}, {"cat", 0}, {"cat", 12}, {"owl", 0}});
+}

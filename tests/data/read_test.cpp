@@ -26,12 +26,7 @@ const std::vector<ClozeExample> cloze_expected{
     {"0", "It is @placeholder .", "Tea, \"hot\": {très} [bon]\\", {"good", "16"}, 1},
     {"b", "@placeholder falls", "雨", {"x", "y", "rain"}, std::nullopt}};
 
-const std::string nested_squad = R"({"version": "v2.0", "data": [{"title": "T", "paragraphs": [
-  {"context": "Zoë paid Ann.", "qas": [
-    {"id": "a", "question": "Who was paid?", "is_impossible": false,
-     "answers": [{"text": "Ann", "answer_start": 9}, {"text": "Ann.", "answer_start": 9}]},
-    {"id": 7, "question": "When?", "is_impossible": true, "answers": [],
-     "plausible_answers": [{"text": "paid", "answer_start": 4}]}]}]}]})";
+const std::string nested_squad = read_file(test::fixture("data/squad.json"));
 const std::vector<SpanExample> span_expected{
     {"a", "Who was paid?", "Zoë paid Ann.", Answers{{"Ann", 9}, {"Ann.", 9}}},
     {"7", "When?", "Zoë paid Ann.", Answers{}}};
@@ -72,6 +67,7 @@ TEST_CASE("a cloze file reads the same however it was saved") {
       replaced(cloze_lines, ": 1}", R"(: 1.0, "option_2": null, "option_notes": 3, "data": [{}]})"),
       replaced(cloze_lines, "\"rain\"", R"("rain", "label": -1)"),
       replaced(cloze_lines, "article", "context"),
+      replaced(replaced(cloze_lines, "question", "QUESTION"), "label", "Label"),
       replaced(cloze_lines, R"("option_0": "good", "option_1": "16")", R"("options": ["good", 16])")};
   for (const std::string& text : texts) {
     CAPTURE(text);
@@ -106,16 +102,91 @@ TEST_CASE("unlabelled is never taken for unanswerable") {
   CHECK(answers_of(R"(, "answers": [])") == Answers{});
   CHECK(answers_of(R"(, "is_impossible": true)") == Answers{});
   CHECK(answers_of(R"(, "is_impossible": true, "answers": [{"text": "", "answer_start": -1}])") == Answers{});
+  CHECK(!answers_of(R"(, "answer": "")"));
+  CHECK(!answers_of(R"(, "answer": true)"));
   CHECK(answers_of(R"(, "answers": ["c", 3])") == Answers{{"c"}, {"3"}});
   CHECK(answers_of(R"(, "answers": {"text": ["c"]})") == Answers{{"c"}});
 }
 
-TEST_CASE("MRQA's detected answer comes first") {
-  const auto examples = span_of(R"({"header": {"dataset": "Own"}}
-{"context": "Ann or Bo, or Bo", "qas": [{"id": "story#1", "qid": "q1", "question": "Who?", "answers": ["Ann", "Bo"],
-  "detected_answers": [{"text": "Bo", "char_spans": [[14, 15]]}]}]})");
-  CHECK(examples ==
-        std::vector<SpanExample>{{"q1", "Who?", "Ann or Bo, or Bo", Answers{{"Bo", 14}, {"Ann"}}}});
+TEST_CASE("MRQA's detected answer comes first, as the passage spells it") {
+  const std::string original = read_file(test::fixture("data/mrqa.jsonl"));
+  const std::string exported =
+      R"({"qid": "q1", "context": "Ann or Bo, or Bo", "question": "Who?", "answers": ["Ann", "Bo"],
+    "detected_answers": {"text": ["Bo"], "char_spans": [{"start": [14], "end": [15]}]}})";
+  for (const std::string& text :
+       {original, exported, replaced(original, R"("text": "Bo")", R"("text": "bo")")})
+    CHECK(span_of(text) ==
+          std::vector<SpanExample>{{"q1", "Who?", "Ann or Bo, or Bo", Answers{{"Bo", 14}, {"Ann"}}}});
+}
+
+TEST_CASE("what datasets and pandas export reads as the JSON lines that it was made from") {
+  int files = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(test::fixture("data/exported"))) {
+    const std::string name = entry.path().filename().string();
+    CAPTURE(name);
+    CHECK((read_examples(entry.path()) ==
+           read_examples(test::fixture("data/" + name.substr(0, name.find('_')) + ".jsonl"))));
+    ++files;
+  }
+  CHECK(files == 13);
+}
+
+TEST_CASE("a spreadsheet's table reads as JSON lines do") {
+  const std::string table =
+      "id,article,question,option_0,option_1,option_2,label\n"
+      "0,\"Tea, \"\"hot\"\": {très} [bon]\\\",It is @placeholder .,good,16,,1\n"
+      "b,雨,@placeholder falls,x,y,rain,\n";
+  const std::string header = table.substr(0, table.find('\n') + 1);
+  for (const std::string& text :
+       {table, "\xEF\xBB\xBF" + replaced(table, "\n", "\r\n"), gzipped(table), "My; export\n,,\n" + table,
+        replaced(replaced(table, "option_", "Option "), "question", "QUESTION"),
+        replaced(table, "\nb,", "\n" + header + "b,"),
+        replaced(replaced(table, "\n0,", "\n0.0,"), ",,1", ", ,1.0"), replaced(table, "\n0,", "\n,"),
+        replaced(replaced(table, ",", ", "), "Tea,  ", "Tea, ")}) {
+    CAPTURE(text);
+    CHECK(cloze_of(text) == cloze_expected);
+  }
+  const auto answers_in = [](const std::string& columns, const std::string& cells) {
+    return span_of("context\tquestion\t" + columns + "\nc 3\tq\t" + cells).at(0).answers;
+  };
+  CHECK(answers_in("Answer\tAnswer Start", "3\t2") == Answers{{"3", 2}});
+  CHECK(answers_in("answer_text", "[3]") == Answers{{"[3]"}});
+  CHECK(answers_in("answers", R"(["c", "3"])") == Answers{{"c"}, {"3"}});
+  CHECK(answers_in("answer\tis_impossible", "\tTRUE") == Answers{});
+  CHECK(!answers_in("answer\tanswer_start", "\t"));
+}
+
+TEST_CASE("JSON lines come in pieces that join to the whole, with their positions and lines") {
+  std::string text;
+  for (int i = 0; i < 3000; ++i) text += cloze_lines;
+  const SampleFile file(GENERATE(false, true) ? gzipped(text) + std::string(3, '\0')
+                                              : replaced(text, ", \"opt", ",\n\"opt"));
+  ExampleReader reader(file.path());
+  std::vector<ClozeExample> joined;
+  int pieces = 0;
+  for (; const auto piece = reader.next(1); ++pieces)
+    std::ranges::copy(std::get<0>(*piece), std::back_inserter(joined));
+  CHECK(pieces > 5);
+  CHECK((joined == read_cloze(file.path())));
+
+  const auto read_pieces = [](const std::string& all) {
+    for (ExampleReader each(SampleFile(all).path()); each.next(1);) continue;
+  };
+  CHECK_THROWS_WITH(read_pieces(text + "\xE9"), ContainsSubstring(":6001: the text is not UTF-8"));
+  CHECK_THROWS_WITH(read_pieces(text + "{\"a\n" + text), ContainsSubstring(":6001: not JSON"));
+}
+
+TEST_CASE("a reader that is asked to tells of each bad question, and keeps the others in their places") {
+  std::vector<std::string> faults;
+  const SampleFile file("{}\n" + replaced(cloze_lines, ": 1}", ": 2}") + cloze_lines);
+  const auto examples =
+      std::get<0>(ExampleReader(file.path(), {}, [&](const std::string& fault) { faults.push_back(fault); })
+                      .next()
+                      .value());
+  REQUIRE(faults.size() == 2);
+  CHECK_THAT(faults[1], ContainsSubstring(":2: example \"1\": the label is 2"));
+  REQUIRE(examples.size() == 3);
+  CHECK(examples[1].id == "3");
 }
 
 TEST_CASE("the task is found from the data") {
@@ -149,7 +220,12 @@ TEST_CASE("a bad data file is refused with its line and the cause") {
       {edit("\"x\"", "x"), ":2: not JSON at 'x, \"option_1"},
       {edit(": 1}", ": 1e999}"), ":1: a number is too large"},
       {"[" + cloze_lines, ":2: not JSON"},
-      {"id,question\n1,Who?", ":1: not JSON"},
+      {"id,question\n1,Who?", ":2: example \"1\": no \"context\" field"},
+      {"id,query\n1,Who?", ":1: neither JSON nor a table with a \"question\" column"},
+      {"context,question,options\nc,q,\"['a', 'b]\"", ":2: \"options\": a quotation is never closed"},
+      {"context,question,options\nc,q,['a' ... 'b']", ":2: \"options\": parse error"},
+      {"context,question,options\nc,q," + std::string(99, '['), "nested more than 64 levels deep"},
+      {gzipped(cloze_lines) + "tail", ": the gzip data is damaged"},
       {cloze_lines + "3", ":3: expected a JSON object but found 3"},
       {edit(": 1}", ": 2}"), ":1: example \"0\": the label is 2 but the 2 options count from 0"},
       {edit(": 1}", ": 0.5}"), ":1: example \"0\": \"label\" should be a whole number from 0, not 0.5"},

@@ -155,7 +155,9 @@ TEST_CASE("RecAdam holds pretrained tensors near their start, lets new ones go, 
   CHECK(moved(15000, old_tensor) < 0.3 * moved(0, old_tensor));
   CHECK_THAT(moved(15000, new_tensor), WithinRel(5e-4, 0.05));  // The sum of the ten learning rates.
   std::string warning;
-  Pipeline<Bert<>, Span, RecAdam>::load(tiny("bert")).fit(tiny_span(), {.learning_rate = 3e-4, .on_warning = [&](const std::string& text) { warning = text; }});
+  Pipeline<Bert<>, Span, RecAdam>::load(tiny("bert"))
+      .fit(tiny_span(),
+           {.learning_rate = 3e-4, .on_warning = [&](const std::string& text) { warning = text; }});
   CHECK_THAT(warning, ContainsSubstring("past their starting values"));
   CHECK_THROWS_WITH(moved(20000, old_tensor), ContainsSubstring("RecAdam diverges"));
 }

@@ -66,9 +66,12 @@ TEST_CASE("saved predictions of different heads are combined as those heads are 
   REQUIRE(legere("train --model models/bert --head ranker --out r" + cloze_data).code == 0);
   REQUIRE(legere("train --model models/bert --head masked-lm --out m" + cloze_data).code == 0);
   REQUIRE(legere("train --model models/bert --head discriminator --out d" + cloze_data).code == 0);
-  for (const std::string model : {"r", "m", "d"}) REQUIRE(legere("predict --model " + model + " --out " + model + ".jsonl" + cloze_data).code == 0);
-  CHECK(legere("ensemble r.jsonl m.jsonl" + cloze_data).out == legere("predict --model r --model m" + cloze_data).out);
-  CHECK(legere("ensemble m.jsonl d.jsonl" + cloze_data).out == legere("predict --model m --model d" + cloze_data).out);
+  for (const std::string model : {"r", "m", "d"})
+    REQUIRE(legere("predict --model " + model + " --out " + model + ".jsonl" + cloze_data).code == 0);
+  CHECK(legere("ensemble r.jsonl m.jsonl" + cloze_data).out ==
+        legere("predict --model r --model m" + cloze_data).out);
+  CHECK(legere("ensemble m.jsonl d.jsonl" + cloze_data).out ==
+        legere("predict --model m --model d" + cloze_data).out);
 }
 
 TEST_CASE("each submission scores as the lines do, and eval tells how far two sets of predictions differ") {

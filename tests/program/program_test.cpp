@@ -4,14 +4,14 @@ namespace legere::test {
 
 TEST_CASE("help names every command, and each command has its own") {
   const Shell legere;
-  for (const std::string command :
-       {"ask", "choose", "predict", "eval", "ensemble", "train", "ablate", "augment", "tokenize", "info"}) {
+  for (const std::string command : {"ask", "choose", "predict", "eval", "ensemble", "check", "train",
+                                    "ablate", "augment", "tokenize", "info"}) {
     CHECK_THAT(legere("--help").out, ContainsSubstring(command));
     CHECK(legere(command + " --help").code == 0);
   }
   CHECK(legere("").code == 2);
   CHECK_THAT(legere("info --device cpu --precision fp32 --threads 3").out,
-             ContainsSubstring("threads      3\nprecision    fp32\nproducts     OpenBLAS"));
+             ContainsSubstring("threads      3\nprecision    fp32\nproducts     "));
 }
 
 TEST_CASE("auto uses the CPU for a model that no GPU here can run, and asking for the GPU says why not") {

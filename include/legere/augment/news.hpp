@@ -196,8 +196,7 @@ class NewsCollector {
       if (position++ > 0) return;
       for (const auto& item : record.items()) first_keys.push_back(item.key());
     };
-    const bool is_json = extension_of(file).starts_with(".json") || trim(whole).starts_with('{') ||
-                         trim(whole).starts_with('[');
+    const bool is_json = extension_of(file).starts_with(".json") || detail::opens_as_json(whole);
     if (is_json) {
       detail::JsonSlice(name, whole).each_record([&](const detail::JsonSlice& slice, const Json& record) {
         add_record(slice.where(), record);

@@ -16,7 +16,9 @@ class Config {
   /// No settings at all.
   Config() = default;
 
-  explicit Config(const std::filesystem::path& file) : source_(file.string()), values_(read_json(file)) {
+  /// A released config.json has about a kilobyte.
+  explicit Config(const std::filesystem::path& file, std::size_t limit = 16 << 20)
+      : source_(file.string()), values_(read_json(file, limit)) {
     require(values_.is_object(), source_, ": expected a JSON object");
   }
 

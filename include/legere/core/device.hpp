@@ -39,8 +39,10 @@ struct DeviceInfo {
   Index token_budget = 0;  ///< Tokens in a batch that keep the device busy without wasting memory.
   std::string products{};  ///< The library and kernel behind matrix products.
   std::string row_kernels{};
-  bool on_host = true;  ///< Its memory is the host's.
+  bool on_host = true;     ///< Its memory is the host's.
   bool quantized = false;  ///< Prediction multiplies in int8, and holds its tables in bf16.
+
+  std::string precision() const { return quantized ? "int8" : std::string(name_of(activation_type)); }
 };
 
 /// A weight matrix [outputs, inputs] in the form that the device multiplies by.

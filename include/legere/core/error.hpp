@@ -5,6 +5,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <type_traits>
 
 namespace legere {
@@ -79,5 +80,19 @@ template <class... Parts>
 void require(bool condition, const Parts&... parts) {
   if (!condition) fail(parts...);
 }
+
+namespace detail {
+
+/// Runs `read`, putting `place` before the message of an Error that it throws.
+template <class Read>
+decltype(auto) reading_at(std::string_view place, const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    fail(place, ": ", error.what());
+  }
+}
+
+}  // namespace detail
 
 }  // namespace legere

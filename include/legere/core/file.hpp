@@ -46,6 +46,13 @@ inline std::string read_file(const std::filesystem::path& path, std::size_t limi
   return bytes;
 }
 
+/// For a file in a folder that someone else made, where a named pipe would never end.
+inline std::string read_regular_file(const std::filesystem::path& path, std::size_t limit) {
+  std::error_code absent;
+  require(!std::filesystem::is_other(path, absent), path.string(), ": not a regular file");
+  return read_file(path, limit);
+}
+
 /// An unused hidden name beside `path`, on the same file system, so that a rename is atomic.
 inline std::filesystem::path temporary_sibling(const std::filesystem::path& path) {
   return path.parent_path() / concat(".", path.filename().string(), ".", std::random_device()(), ".partial");
@@ -72,6 +79,8 @@ class AtomicFile {
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile() { std::remove(temporary_.c_str()); }
+
+  const std::filesystem::path& temporary() const { return temporary_; }
 
   void write(std::string_view bytes) {
     if (std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) != bytes.size()) {

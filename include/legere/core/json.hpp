@@ -40,12 +40,45 @@ decltype(auto) reading_json(std::string_view source, const Read& read) {
   }
 }
 
+/// The JSON library copies, compares and prints by recursion, so deeper values could overflow the stack.
+inline constexpr std::size_t max_json_depth = 64;
+
+/// Follows only the quotes and brackets of JSON text, a character at a time.
+class JsonNesting {
+ public:
+  void pass(char c) {
+    if (in_string_) {
+      in_string_ = escaped_ || c != '"';
+      escaped_ = !escaped_ && c == '\\';
+    } else if (c == '"') {
+      in_string_ = true;
+    } else if (c == '{' || c == '[') {
+      ++depth_;
+    } else if ((c == '}' || c == ']') && depth_ > 0) {
+      --depth_;
+    }
+  }
+
+  std::size_t depth() const { return depth_; }
+  bool in_string() const { return in_string_; }
+
+ private:
+  std::size_t depth_ = 0;
+  bool in_string_ = false;
+  bool escaped_ = false;
+};
+
 inline Json parse_json(std::string_view text, std::string_view source) {
+  JsonNesting nesting;
+  for (const char c : text) {
+    nesting.pass(c);
+    require(nesting.depth() <= max_json_depth, source, ": nested more than ", max_json_depth, " levels deep");
+  }
   return reading_json(source, [&] { return Json::parse(text); });
 }
 
-inline Json read_json(const std::filesystem::path& path) {
-  return parse_json(read_file(path), path.string());
+inline Json read_json(const std::filesystem::path& path, std::size_t limit = std::size_t{1} << 30) {
+  return parse_json(read_regular_file(path, limit), path.string());
 }
 
 inline void write_json(const std::filesystem::path& path, const Json& value) {

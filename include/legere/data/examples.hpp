@@ -11,6 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "legere/core/error.hpp"
+
 namespace legere {
 
 /// An immutable string whose copies share their bytes, so a passage is held once for all its questions.
@@ -47,6 +49,15 @@ class SharedText {
 
 /// Marks the blank in a cloze question.
 inline constexpr std::string_view placeholder = "@placeholder";
+
+/// The byte at which a cloze question's one placeholder starts.
+inline std::size_t find_blank(std::string_view question) {
+  const std::size_t at = question.find(placeholder);
+  require(at != std::string_view::npos, "the question has no ", placeholder);
+  require(question.find(placeholder, at + 1) == std::string_view::npos, "the question has more than one ",
+          placeholder);
+  return at;
+}
 
 struct ClozeExample {
   std::string id{};

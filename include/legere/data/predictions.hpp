@@ -36,12 +36,18 @@ namespace detail {
 template <class Value>
 using ValuesById = std::vector<std::pair<std::string, Value>>;
 
+/// The line that predict writes for an example that it could not read. It counts as no prediction.
+inline bool is_failure(const Json& line) {
+  return line.size() == 2 && line.contains("id") && line.contains("error");
+}
+
 /// Reads records with an id and one of `keys`, or objects that map ids to values.
 template <class Value>
 ValuesById<Value> read_json_predictions(const JsonSlice& file, std::initializer_list<const char*> keys,
                                         Value (*convert)(const Json&, std::string_view)) {
   ValuesById<Value> predictions;
   file.each_record([&](const JsonSlice& slice, const Json& record) {
+    if (is_failure(record)) return;
     if (record.contains("id") || find_field(record, keys) != nullptr) {
       reading_at(slice.where(), [&] {
         predictions.emplace_back(id_of(record, predictions.size()),
@@ -144,9 +150,8 @@ inline ValuesById<std::size_t> read_by_id(std::span<const ClozeExample> /*task*/
                                           const std::filesystem::path& file) {
   const std::string name = input_name(file);
   const std::string text = read_text(file);
-  return trim(text).starts_with('{') || trim(text).starts_with('[')
-             ? read_json_predictions({name, text}, {"choice"}, as_index)
-             : read_choice_table(name, text);
+  return opens_as_json(text) ? read_json_predictions({name, text}, {"choice"}, as_index)
+                             : read_choice_table(name, text);
 }
 
 /// Likewise, the answer's text.

@@ -24,7 +24,6 @@ namespace legere::detail {
 class JsonSlice {
  public:
   using Visit = std::function<void(const JsonSlice&)>;
-  static constexpr std::size_t max_depth = 64;
 
   JsonSlice(std::string_view file, std::string_view text, std::size_t line = 1)
       : file_(file), text_(text), line_(line) {}
@@ -96,24 +95,15 @@ class JsonSlice {
 
   /// The length of the value that opens this slice.
   std::size_t value_size() const {
-    std::size_t depth = 0;
-    bool in_string = false;
+    JsonNesting nesting;
     for (std::size_t at = 0; at < text_.size(); ++at) {
-      const char c = text_[at];
-      if (in_string) {
-        if (c == '\\') ++at;
-        in_string = c != '"';
-      } else if (c == '"') {
-        in_string = true;
-      } else if (c == '{' || c == '[') {
-        if (++depth > max_depth) refuse_nesting(at);
-      } else if (depth == 0) {
-        if (separators.find(c) != std::string_view::npos) return at;
-      } else if ((c == '}' || c == ']') && --depth == 0) {
-        return at + 1;
-      }
+      const bool inside = nesting.depth() > 0;
+      if (!inside && !nesting.in_string() && separators.find(text_[at]) != std::string_view::npos) return at;
+      nesting.pass(text_[at]);
+      if (nesting.depth() > max_json_depth) refuse_nesting(at);
+      if (inside && nesting.depth() == 0) return at + 1;
     }
-    if (depth > 0) parse();  // Something is left open, and the parser can say what.
+    if (nesting.depth() > 0) parse();  // Something is left open, and the parser can say what.
     return text_.size();
   }
 
@@ -127,7 +117,7 @@ class JsonSlice {
     } catch (const Json::out_of_range&) {
       JsonSlice(file_, head, line_).parse();
     }
-    fail(where(), ": nested more than ", max_depth, " levels deep");
+    fail(where(), ": nested more than ", max_json_depth, " levels deep");
   }
 
   void each_value(const Visit& visit) const {
@@ -153,16 +143,6 @@ class JsonSlice {
   std::string_view text_;
   std::size_t line_;
 };
-
-/// Runs `read`, putting `place` before the message of an Error that it throws.
-template <class Read>
-auto reading_at(std::string_view place, const Read& read) {
-  try {
-    return read();
-  } catch (const Error& error) {
-    fail(place, ": ", error.what());
-  }
-}
 
 /// The first of `keys` that `record` has and that is not null.
 inline const Json* find_field(const Json& record, std::initializer_list<const char*> keys) {
@@ -198,7 +178,8 @@ inline std::string text_field(const Json& record, std::initializer_list<const ch
 
 /// A whole number from 0, written as 2, 2.0 or "2".
 inline std::optional<std::size_t> to_index(const Json& value) {
-  const Json number = value.is_string() ? Json::parse(value.get<std::string>(), nullptr, false) : Json();
+  const auto* text = value.get_ptr<const std::string*>();
+  const Json number = text != nullptr && text->size() <= 64 ? Json::parse(*text, nullptr, false) : Json();
   const Json& parsed = value.is_string() ? number : value;
   if (parsed.is_number_unsigned()) return parsed.get<std::size_t>();
   if (!parsed.is_number_float()) return std::nullopt;

@@ -9,6 +9,7 @@
 
 #include "legere/core/error.hpp"
 #include "legere/core/json.hpp"
+#include "legere/data/answer_words.hpp"
 #include "legere/data/examples.hpp"
 #include "legere/data/records.hpp"
 
@@ -35,28 +36,60 @@ inline void append_answers(std::vector<GoldAnswer>& answers, const Json& value) 
   for (std::size_t i = 0; i < texts.size(); ++i) add(texts[i], starts != nullptr ? &(*starts)[i] : nullptr);
 }
 
-/// MRQA lists bare texts to score against, and says apart from them where one stands.
-inline void put_detected_answer_first(std::vector<GoldAnswer>& answers, const Json& detected) {
-  const Json& spans = list_field(detected, "char_spans");
-  require(!spans.empty() && spans[0].is_array() && !spans[0].empty(),
-          "\"char_spans\" should be [[first, last]]");
-  GoldAnswer first{text_field(detected, {"text"}), as_index(spans[0][0], "char_spans")};
-  std::erase_if(answers, [&](const GoldAnswer& answer) { return answer.text == first.text; });
-  answers.insert(answers.begin(), std::move(first));
+/// MRQA's first detected answer, whose span includes its last character. Hugging Face's export
+/// has {"text": [...], "char_spans": [{"start": [...], "end": [...]}]} for [{"text", "char_spans": [[a,
+/// b]]}].
+inline GoldAnswer first_detected(const Json& detected, std::string_view passage) {
+  const bool exported = detected.is_object();
+  const auto field = [&](const char* key) -> const Json& {
+    return exported ? detected.at(key).at(0) : detected.at(0).at(key);
+  };
+  const auto edge = [&](const char* key, std::size_t side) {
+    const Json& spans = field("char_spans");
+    return as_index(exported ? spans.at(key).at(0) : spans.at(0).at(side), "char_spans");
+  };
+  GoldAnswer answer{as_text(field("text"), "text"), edge("start", 0)};
+  // Some of MRQA's sets found their answers whatever the case, and give the text as it was sought.
+  const std::size_t begin = byte_after_code_points(passage, *answer.start);
+  const std::size_t end = byte_after_code_points(passage, edge("end", 1) + 1);
+  if (begin < end && end != std::string_view::npos) {
+    const std::string_view found = passage.substr(begin, end - begin);
+    if (squad::answer_words(found) == squad::answer_words(answer.text)) answer.text = found;
+  }
+  return answer;
 }
 
-inline std::optional<std::vector<GoldAnswer>> read_answers(const Json& record) {
-  const Json* given = find_field(record, {"answers"});
+/// `answers`, or what a flat export has in its place. Null if there is neither.
+inline Json gathered_answers(const Json& record) {
+  const Json* texts = find_field(record, {"answers", "answers.text"});
+  if (texts == nullptr) {
+    texts = find_field(record, {"answer", "answer_text"});
+    if (texts == nullptr || !(texts->is_number() || texts->is_string()) || *texts == "") return {};
+  }
+  const Json* starts = find_field(record, {"answers.answer_start", "answer_start"});
+  const bool bare =
+      texts->is_primitive() || (texts->is_array() && std::ranges::all_of(*texts, &Json::is_primitive));
+  return starts != nullptr && bare && !texts->empty() ? Json{{"text", *texts}, {"answer_start", *starts}}
+                                                      : *texts;
+}
+
+inline std::optional<std::vector<GoldAnswer>> read_answers(const Json& record, std::string_view passage) {
+  const Json given = gathered_answers(record);
   std::vector<GoldAnswer> answers;
-  if (given != nullptr) append_answers(answers, *given);
-  if (find_field(record, {"detected_answers"}) != nullptr &&
-      !list_field(record, "detected_answers").empty()) {
-    put_detected_answer_first(answers, record["detected_answers"].front());
+  if (!given.is_null()) append_answers(answers, given);
+  // MRQA lists bare texts to score against, and says apart from them where one stands.
+  const Json* detected = find_field(record, {"detected_answers"});
+  if (detected != nullptr &&
+      !(detected->is_object() ? required_field(*detected, {"text"}) : *detected).empty()) {
+    GoldAnswer first =
+        reading_json("\"detected_answers\"", [&] { return first_detected(*detected, passage); });
+    std::erase_if(answers, [&](const GoldAnswer& answer) { return answer.text == first.text; });
+    answers.insert(answers.begin(), std::move(first));
   }
 
   const Json* flag = find_field(record, {"is_impossible"});
-  if (flag == nullptr) return given != nullptr || !answers.empty() ? std::optional(answers) : std::nullopt;
-  if (*flag == true || *flag == 1 || *flag == "true" || *flag == "True") {
+  if (flag == nullptr) return !given.is_null() || !answers.empty() ? std::optional(answers) : std::nullopt;
+  if (*flag == true || *flag == 1 || *flag == "1" || *flag == "true" || *flag == "True" || *flag == "TRUE") {
     require(std::ranges::all_of(answers, [](const GoldAnswer& answer) { return answer.text.empty(); }),
             "\"is_impossible\" is true, yet there are answers");
     return std::vector<GoldAnswer>();

@@ -59,4 +59,10 @@ inline std::string abridged(std::string_view text, std::size_t code_points = 80)
 
 inline std::string in_quotes(std::string_view text) { return '"' + abridged(text) + '"'; }
 
+/// Runs `work`, putting the example's id, if it has one, in front of any error.
+template <class Work>
+decltype(auto) naming_example(std::string_view id, const Work& work) {
+  return id.empty() ? work() : reading_at("example " + in_quotes(id), work);
+}
+
 }  // namespace legere::detail

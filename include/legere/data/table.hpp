@@ -14,6 +14,7 @@
 #include "legere/core/json.hpp"
 #include "legere/core/utf8.hpp"
 #include "legere/data/strings.hpp"
+#include "legere/data/text_file.hpp"
 
 namespace legere::detail {
 
@@ -21,19 +22,29 @@ constexpr bool is_line_end(char c) { return c == '\n' || c == '\r'; }
 
 inline bool is_blank(std::string_view text) { return trim(text).empty(); }
 
+inline std::string_view bare_name(std::string_view cell) {
+  return trim(cell.substr(cell.starts_with(byte_order_mark) ? byte_order_mark.size() : 0));
+}
+
 /// The rows of a text, one at a time. The separator is the first comma, semicolon or tab of the header.
 class TableRows {
  public:
   TableRows(std::string_view file, std::string_view text) : file_(file), rest_(text) {
     // Excel's line "sep=;".
     if (text.starts_with("sep=") && text.size() > 5 && is_line_end(text[5])) {
-      separators_ = text[4];
+      candidates_ = separators_ = text[4];
       skip(5);
     }
   }
 
   /// The file and line where the last row began.
   std::string where() const { return concat(file_, ":", row_line_); }
+
+  /// For a row that turns out to lie above the header, whose marks say nothing about the table's.
+  void forget_separator() { separators_ = candidates_; }
+
+  /// For a table that was written with a space after each separator.
+  void skip_initial_spaces() { spaced_ = true; }
 
   /// The next row that is not blank; no cells at the end of the text.
   std::vector<std::string> next() {
@@ -42,7 +53,7 @@ class TableRows {
       std::vector<std::string> cells{cell()};
       while (!rest_.empty() && !is_line_end(rest_.front())) {
         separators_ = rest_.front();
-        skip(1);
+        skip(spaced_ && rest_.substr(1, 1) == " " ? 2 : 1);
         cells.push_back(cell());
       }
       if (!rest_.empty()) skip(rest_.starts_with("\r\n") ? 2 : 1);
@@ -94,20 +105,32 @@ class TableRows {
 
   std::string_view file_;
   std::string_view rest_;
-  std::string separators_ = ",;\t";
+  std::string candidates_ = ",;\t";
+  std::string separators_ = candidates_;
+  bool spaced_ = false;
   std::size_t line_ = 1;
   std::size_t row_line_ = 1;
 };
 
 /// Visits each row below the header with its "file:line", as an object of strings under the columns' names.
-/// Blank rows and columns without a name are passed over.
-inline void each_table_record(std::string_view file, std::string_view text,
-                              const std::function<void(const std::string&, const Json&)>& visit) {
+/// Blank rows, columns without a name and repeats of the header are passed over. With `marks_header`, the
+/// header is the first row that has such a cell; false if none of the first twenty has.
+inline bool each_table_record(std::string_view file, std::string_view text,
+                              const std::function<void(const std::string&, const Json&)>& visit,
+                              const std::function<bool(std::string_view)>& marks_header = {}) {
   TableRows rows(file, text);
   std::vector<std::string> names = rows.next();
+  for (int above = 0; marks_header && std::ranges::none_of(names, marks_header); ++above) {
+    if (above == 19) return false;
+    rows.forget_separator();
+    names = rows.next();
+  }
+  if (names.size() > 1 && std::all_of(names.begin() + 1, names.end(),
+                                      [](const std::string& name) { return name.starts_with(' '); }))
+    rows.skip_initial_spaces();
   std::set<std::string> seen;
   for (std::string& name : names) {
-    name = std::string(trim(name));
+    name = std::string(bare_name(name));
     require(name.empty() || seen.insert(name).second, rows.where(), ": two columns are named ",
             in_quotes(name));
   }
@@ -117,12 +140,14 @@ inline void each_table_record(std::string_view file, std::string_view text,
     require(cells.size() == names.size(), rows.where(), ": ", cells.size(), " cells, but the header (",
             header, ") has ", names.size(),
             "; the first row must name the columns, and a cell with a separator or line break needs quotes");
+    if (std::ranges::equal(cells, names, {}, bare_name)) continue;  // Left where files were joined.
     Json record = Json::object();
     for (std::size_t i = 0; i < names.size(); ++i) {
       if (!names[i].empty()) record[names[i]] = std::move(cells[i]);
     }
     visit(rows.where(), record);
   }
+  return true;
 }
 
 }  // namespace legere::detail

@@ -25,6 +25,12 @@ struct ClozeQuestion {
   std::vector<TokenRange> windows{};
   bool fused = false;
 
+  std::size_t longest_probe() const {
+    std::size_t longest = 0;
+    for (const Probe& probe : probes) longest = std::max(longest, probe.ids.size());
+    return longest;
+  }
+
   std::size_t views() const { return fused ? 1 : windows.size(); }
   std::span<const TokenRange> windows_of(std::size_t view) const {
     return fused ? std::span(windows) : std::span(windows).subspan(view, 1);
@@ -54,7 +60,7 @@ class ClozeReader {
 
   /// The question's own part: all but the passage and its windows.
   ClozeQuestion pose(const ClozeExample& example) const {
-    return naming_example(example.id, [&] {
+    return detail::naming_example(example.id, [&] {
       require(!example.options.empty(), "the question has no options");
       ClozeQuestion question{.fused = static_cast<bool>(windowing_.policy().fusion)};
       std::map<Probe, std::size_t> numbers;
@@ -76,12 +82,10 @@ class ClozeReader {
                                                Passages<TokenIds>& passages) const {
     ClozeQuestion question = pose(example);
     question.passage = passages.get(example.context, [&] {
-      return naming_example(example.id, [&] { return tokenizer_.encode(example.context).ids; });
+      return detail::naming_example(example.id, [&] { return tokenizer_.encode(example.context).ids; });
     });
     // Sized for the longest option, so that all options see the same fragments.
-    std::size_t longest = 0;
-    for (const Probe& probe : question.probes) longest = std::max(longest, probe.ids.size());
-    question.windows = windowing_.windows(question.passage->size(), longest);
+    question.windows = windowing_.windows(question.passage->size(), question.longest_probe());
     return std::make_shared<const ClozeQuestion>(std::move(question));
   }
 

@@ -9,6 +9,7 @@
 
 #include "legere/data/metrics.hpp"
 #include "legere/pipeline/cloze_lessons.hpp"
+#include "legere/pipeline/survey.hpp"
 
 namespace legere {
 
@@ -52,7 +53,23 @@ class ClozeTask {
         choice.head = head().name;
       });
     };
-    return predict_each<Choice>(network, examples, options.on_progress, prepare, enqueue);
+    return predict_each<Choice>(network, examples, options, prepare, enqueue);
+  }
+
+  /// Of options that the model cannot tell apart, it chooses the first.
+  std::vector<Survey> survey(std::span<const Example> examples) const {
+    Passages<TokenIds> passages(examples);
+    std::vector<Survey> surveys;
+    for (const Example& example : examples) {
+      const auto question = reader_.prepare(example, passages);
+      Survey& survey = surveys.emplace_back(Survey::of_lengths(question->longest_probe(), question->cut,
+                                                               question->passage->size(), question->windows));
+      if (!example.label) continue;
+      const auto first = std::ranges::find(question->pieces, question->pieces.at(*example.label));
+      survey.best_exact = survey.best_f1 =
+          std::cmp_equal(first - question->pieces.begin(), *example.label) ? 1 : 0;
+    }
+    return surveys;
   }
 
   static Metrics score(std::span<const Example> examples, std::span<const Choice> choices) {

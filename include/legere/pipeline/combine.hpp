@@ -101,9 +101,21 @@ std::vector<Result> combine_all(const Examples& examples, const std::vector<std:
   std::vector<Result> row(members.size());
   for (std::size_t i = 0; i < examples.size(); ++i) {
     for (std::size_t m = 0; m < members.size(); ++m) row[m] = members[m][i];
-    combined.push_back(combine(examples[i], row, average));
+    const auto failed = std::ranges::find_if(row, [](const Result& result) { return !result.error.empty(); });
+    combined.push_back(failed != row.end() ? *failed : combine(examples[i], row, average));
   }
   return combined;
+}
+
+/// Members' lists of disjoint spans may overlap each other. Choices stay as they are.
+template <class Result>
+void drop_overlapping_spans(std::vector<Result>& results) {
+  if constexpr (std::is_same_v<Result, Answer>) {
+    for (Answer& answer : results) {
+      DisjointRanges listed;
+      std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.admit(span.bytes); });
+    }
+  }
 }
 
 /// The positions of the `count` highest dev scores, best first (Wang et al. 2021, section 4.3).

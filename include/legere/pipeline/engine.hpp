@@ -69,6 +69,9 @@ class Engine {
   /// Likewise for `fit`, which also needs every label to be there and to match its text.
   void check_for_training(std::span<const Example> examples) const;
 
+  /// Each example's lengths, and the best score that the windows and the answer limit allow.
+  std::vector<Survey> survey(std::span<const Example> examples) const;
+
   /// The mean loss over all samples of `examples` and its gradients, with dropout off.
   Gradients gradients(std::span<const Example> examples) const;
 
@@ -125,8 +128,26 @@ Checkpoint Engine<T>::open_checkpoint(const std::filesystem::path& folder_or_id,
 template <class T>
 auto Engine<T>::predict(std::span<const Example> examples, const PredictOptions& options) const
     -> std::vector<Result> {
-  check(examples);
-  return predict_in_shares(task_, network_, examples, options);
+  if (!options.keep_going) {
+    check(examples);
+    return predict_in_shares(task_, network_, examples, options);
+  }
+  std::vector<Result> results(examples.size());
+  std::vector<Example> sound;
+  for (std::size_t i = 0; i < examples.size(); ++i) {
+    try {
+      check(examples.subspan(i, 1));
+      sound.push_back(examples[i]);
+    } catch (const Error& error) {
+      results[i].error = error.what();
+    }
+  }
+  std::vector<Result> answered = predict_in_shares(task_, network_, std::span<const Example>(sound), options);
+  auto next = answered.begin();
+  for (Result& result : results) {
+    if (result.error.empty()) result = std::move(*next++);
+  }
+  return results;
 }
 
 template <class T>
@@ -137,6 +158,7 @@ auto Engine<T>::evaluate(std::span<const Example> examples, const PredictOptions
 
 template <class T>
 auto Engine<T>::score(std::span<const Example> examples, std::span<const Result> results) -> Metrics {
+  for (const Result& result : results) require(result.error.empty(), result.error);
   return T::score(examples, results);
 }
 
@@ -206,6 +228,12 @@ void Engine<T>::check(std::span<const Example> examples) const {
 template <class T>
 void Engine<T>::check_for_training(std::span<const Example> examples) const {
   task_.training_set(examples, loss_.evaluate);
+}
+
+template <class T>
+std::vector<Survey> Engine<T>::survey(std::span<const Example> examples) const {
+  check(examples);
+  return task_.survey(examples);
 }
 
 template <class T>

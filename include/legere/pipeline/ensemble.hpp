@@ -68,7 +68,9 @@ class Ensemble {
   std::vector<Result> predict(std::span<const Example> examples, const PredictOptions& options = {}) const {
     std::vector<std::vector<Result>> results;
     for (const Member& member : members_) results.push_back(member.predict(examples, options));
-    return combine_all(examples, results, average_);
+    std::vector<Result> combined = combine_all(examples, results, average_);
+    if (options.disjoint) drop_overlapping_spans(combined);
+    return combined;
   }
 
   Metrics evaluate(std::span<const Example> examples, const PredictOptions& options = {}) const {

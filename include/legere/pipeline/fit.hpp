@@ -33,7 +33,7 @@ inline Json whole_identity(const Network& start, const FitJob& job, const FitOpt
   identity.update(options.record());
   identity.update(
       {{"job", "one model"},
-       {"precision", name_of(start.device().info().activation_type)},
+       {"precision", start.device().info().precision()},
        {"the number of samples", job.course.set.size()},
        {"the starting model", Fingerprint::of_weights(start)},
        {"the model's config", Fingerprint().add(start.checkpoint().config.values().dump()).text()}});
@@ -48,9 +48,13 @@ inline Json whole_identity(const Network& start, const FitJob& job, const FitOpt
 /// anything is written.
 inline void check_optimizer(const AnyOptimizer& optimizer, const FitOptions& options) {
   const double rate = options.learning_rate;
-  const double pull = optimizer.coefficients({.total_steps = 1'000'000, .learning_rate = rate, .peak_learning_rate = rate}).pull;
+  const double pull =
+      optimizer.coefficients({.total_steps = 1'000'000, .learning_rate = rate, .peak_learning_rate = rate})
+          .pull;
   if (pull > 1 && options.on_warning)
-    options.on_warning(concat(optimizer.name, " may pull the weights past their starting values; lower its strength or the learning rate"));
+    options.on_warning(
+        concat(optimizer.name,
+               " may pull the weights past their starting values; lower its strength or the learning rate"));
 }
 
 inline MemoryPlan plan_memory(const Network& start, const Course& course, const FitOptions& options) {

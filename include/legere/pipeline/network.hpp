@@ -67,7 +67,9 @@ class Network {
   }
 
   /// For prediction; it must not outlive the network.
-  Runner runner() const { return {*device_, *model_, packed().views(), {device_->info().token_budget}}; }
+  Runner runner(std::function<void()> before_pass = {}) const {
+    return {*device_, *model_, packed().views(), {device_->info().token_budget}, std::move(before_pass)};
+  }
 
   /// For training; it must not outlive the network.
   Learner learner(RandomKey key, std::optional<MicroBatching> batching = {},

@@ -50,6 +50,7 @@ void for_each_prediction_line(std::span<const Example> examples, const std::file
   const std::string text = read_text(file);
   ValuesById<Json> lines;
   JsonSlice(name, text).each_record([&](const JsonSlice& slice, const Json& line) {
+    if (is_failure(line)) return;
     require(line.contains("logits") || line.contains("confidence"), slice.where(),
             ": is not a line as predict writes it by default; a submission lacks the scores");
     lines.emplace_back(reading_at(slice.where(), [&] { return id_of(line, lines.size()); }), line);
@@ -64,6 +65,7 @@ void for_each_prediction_line(std::span<const Example> examples, const std::file
 }  // namespace detail
 
 inline OrderedJson prediction_line(const std::string& id, const Answer& answer, int top_k = 1) {
+  if (!answer.error.empty()) return {{"id", id}, {"error", answer.error}};
   OrderedJson line{{"id", id}};
   line.update(detail::span_fields(answer));
   if (top_k > 1) {
@@ -75,13 +77,15 @@ inline OrderedJson prediction_line(const std::string& id, const Answer& answer, 
 }
 
 inline OrderedJson prediction_line(const std::string& id, const Choice& choice, int /*top_k*/ = 1) {
+  if (!choice.error.empty()) return {{"id", id}, {"error", choice.error}};
   OrderedJson line{{"id", id},
                    {"choice", choice.index},
                    {"option", choice.option},
                    {"logits", choice.logits},
                    {"probabilities", choice.probabilities}};
   // Those two can be told apart by whether the lowest logit or the highest was chosen.
-  if (!choice.head.empty() && choice.head != Discriminator::name && choice.head != MaskedLm::name) line["head"] = choice.head;
+  if (!choice.head.empty() && choice.head != Discriminator::name && choice.head != MaskedLm::name)
+    line["head"] = choice.head;
   if (choice.question_cut) line["question_cut"] = true;
   return line;
 }
@@ -114,6 +118,7 @@ std::string predictions_as_text(const std::vector<Example>& examples, const std:
   std::string text;
   for (std::size_t i = 0; i < examples.size(); ++i) {
     const std::string& id = examples[i].id;
+    require(format == PredictionFormat::jsonl || results[i].error.empty(), results[i].error);
     if (format == PredictionFormat::jsonl) {
       text += prediction_line(id, results[i], top_k).dump();
     } else if constexpr (std::is_same_v<Result, Choice>) {
@@ -143,13 +148,17 @@ inline std::vector<Choice> read_predictions(std::span<const ClozeExample> exampl
                 line.value("option", example.options[index]) == example.options[index],
             "the prediction is for other options");
     higher_is_better = higher_is_better && logits[index] == std::ranges::max(logits);
-    choices.push_back({.logits = logits, .question_cut = line.value("question_cut", false), .head = line.value("head", "")});
+    choices.push_back({.logits = logits,
+                       .question_cut = line.value("question_cut", false),
+                       .head = line.value("head", "")});
   });
   for (std::size_t i = 0; i < choices.size(); ++i) {
     const Choice read = choices[i];
     choices[i] = Choice::from_logits(examples[i].options, read.logits, higher_is_better);
     choices[i].question_cut = read.question_cut;
-    choices[i].head = !read.head.empty() ? std::string_view(read.head) : higher_is_better ? MaskedLm::name : Discriminator::name;
+    choices[i].head = !read.head.empty() ? std::string_view(read.head)
+                      : higher_is_better ? MaskedLm::name
+                                         : Discriminator::name;
   }
   return choices;
 }

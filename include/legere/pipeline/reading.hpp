@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <future>
 #include <memory>
 #include <span>
@@ -12,6 +13,7 @@
 #include "legere/core/progress.hpp"
 #include "legere/core/ranks.hpp"
 #include "legere/data/examples.hpp"
+#include "legere/data/strings.hpp"
 #include "legere/long_input/long_input.hpp"
 #include "legere/pipeline/network.hpp"
 #include "legere/pipeline/passages.hpp"
@@ -21,7 +23,11 @@ namespace legere {
 struct PredictOptions {
   int top_k = 1;  ///< For span: how many of the best spans an Answer lists.
   ProgressCallback on_progress{};
-  Ranks ranks{};  ///< Each predicts a share of the examples, and all get every result.
+  Ranks ranks{};            ///< Each predicts a share of the examples, and all get every result.
+  bool keep_going = false;  ///< A malformed example gets a result with an `error`, and the others their own.
+  bool disjoint = false;    ///< For span: the `top_k` spans do not overlap.
+  /// Asked before each batch. On true, prediction throws Interrupted.
+  std::function<bool()> should_stop{};
 };
 
 inline int usual_max_length(const nn::Architecture& architecture) {
@@ -72,22 +78,11 @@ class Windowing {
   LengthBudget budget_;
 };
 
-/// Runs `work`, putting the example's id in front of any error.
-template <class Work>
-auto naming_example(const std::string& id, const Work& work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    if (id.empty()) throw;
-    fail("example \"", id, "\": ", error.what());
-  }
-}
-
 template <class Example>
 void require_utf8_texts(std::span<const Example> examples) {
   const char* latest_passage = nullptr;
   for (const Example& example : examples) {
-    naming_example(example.id, [&] {
+    detail::naming_example(example.id, [&] {
       require_utf8(example.question);
       if (std::exchange(latest_passage, example.context.view().data()) != example.context.view().data()) {
         require_utf8(example.context);
@@ -98,10 +93,10 @@ void require_utf8_texts(std::span<const Example> examples) {
 
 /// The loop of prediction. `prepare(example)` tokenizes, and `enqueue(example, prepared, queue, result)` adds
 /// the work that fills in one result. While the model reads one block of examples, another thread prepares
-/// the next.
+/// the next, and a third decodes the batch before.
 template <class Result, class Example, class Prepare, class Enqueue>
 std::vector<Result> predict_each(const Network& network, std::span<const Example> examples,
-                                 const ProgressCallback& on_progress, const Prepare& prepare,
+                                 const PredictOptions& options, const Prepare& prepare,
                                  const Enqueue& enqueue) {
   const auto prepare_block = [&](std::size_t first) {
     constexpr std::size_t block_bytes = 1 << 16;
@@ -113,17 +108,22 @@ std::vector<Result> predict_each(const Network& network, std::span<const Example
     return block;
   };
 
-  Runner runner = network.runner();
+  Runner runner = network.runner([&] {
+    if (options.should_stop && options.should_stop()) throw Interrupted();
+  });
+  const bool has_threads = network.device().info().threads > 1;
   BatchQueue queue(runner);
+  if (has_threads) queue.read_in_parallel();
   std::vector<Result> results(examples.size());
   std::size_t done = 0;
   const auto tell = [&] {
-    if (on_progress) on_progress({.stage = "predicting", .done = done, .total = examples.size()});
+    if (options.on_progress)
+      options.on_progress({.stage = "predicting", .done = done, .total = examples.size()});
   };
   tell();
   auto block = prepare_block(0);
   for (std::size_t i = 0; i < examples.size();) {
-    const bool ahead = i + block.size() < examples.size() && network.device().info().threads > 1;
+    const bool ahead = i + block.size() < examples.size() && has_threads;
     auto next =
         std::async(ahead ? std::launch::async : std::launch::deferred, prepare_block, i + block.size());
     for (const auto& prepared : block) {

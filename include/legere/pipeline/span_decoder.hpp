@@ -28,10 +28,11 @@ class SpanDecoder {
     std::size_t max_answer_length = 64;
     bool no_answer = false;
     std::size_t top_k = 1;
+    bool disjoint = false;  ///< Each of the top k is the best that overlaps none before it.
   };
 
   SpanDecoder(std::shared_ptr<const TokenizedPassage> passage, const Rules& rules)
-      : passage_(std::move(passage)), rules_(rules), capacity_(std::max(rules.top_k, rivals)) {}
+      : passage_(std::move(passage)), rules_(rules), capacity_(std::max(candidates_needed(rules), rivals)) {}
 
   /// `logits` is [sequence length, 2], and the window's first token is its row `first_row`.
   void add_window(const Logits& logits, TokenRange window, std::size_t first_row) {
@@ -58,8 +59,10 @@ class SpanDecoder {
     const double total = log_sum_exp(scores);
 
     std::vector<TextRange> bytes;
-    for (auto span = best_.begin(); span != best_.end() && bytes.size() < rules_.top_k; ++span)
-      bytes.push_back(span->bytes);
+    DisjointRanges listed;
+    for (auto span = best_.begin(); span != best_.end() && bytes.size() < rules_.top_k; ++span) {
+      if (!rules_.disjoint || listed.admit(span->bytes)) bytes.push_back(span->bytes);
+    }
     const std::vector<TextRange> code_points = to_code_points(passage_->text(), bytes);
 
     Answer answer;
@@ -79,6 +82,14 @@ class SpanDecoder {
  private:
   /// The spans among which confidence is shared.
   static constexpr std::size_t rivals = 20;
+
+  /// A span of up to L tokens overlaps fewer than 2 L² others. The margin is for tokens that share a
+  /// character.
+  static std::size_t candidates_needed(const Rules& rules) {
+    if (!rules.disjoint) return rules.top_k;
+    const double overlapped = 2 * std::pow(rules.max_answer_length + 4.0, 2);
+    return static_cast<std::size_t>(std::min(1 + (rules.top_k - 1) * overlapped, 1e18));
+  }
 
   struct Scored {
     double score;

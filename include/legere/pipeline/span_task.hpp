@@ -14,6 +14,7 @@
 #include "legere/data/metrics.hpp"
 #include "legere/pipeline/reading.hpp"
 #include "legere/pipeline/span_decoder.hpp"
+#include "legere/pipeline/survey.hpp"
 
 namespace legere {
 
@@ -53,14 +54,14 @@ class SpanTask {
   /// Any text is a valid question and a valid passage.
   static void check(std::span<const Example> examples) {
     require_utf8_texts(examples);
-    for (const Example& example : examples) naming_example(example.id, [&] { question_of(example); });
+    for (const Example& example : examples) detail::naming_example(example.id, [&] { question_of(example); });
   }
 
   std::vector<Answer> predict(const Network& network, std::span<const Example> examples,
                               const PredictOptions& options) const {
     require(options.top_k >= 1, "top_k must be at least 1, not ", options.top_k);
     const SpanDecoder::Rules rules{static_cast<std::size_t>(max_answer_length_), no_answer_,
-                                   static_cast<std::size_t>(options.top_k)};
+                                   static_cast<std::size_t>(options.top_k), options.disjoint};
     Passages<TokenizedPassage> passages(examples);
     const auto enqueue = [&](const Example&, const Question& question, BatchQueue& queue, Answer& answer) {
       const auto decoder = std::make_shared<SpanDecoder>(question.passage, rules);
@@ -76,8 +77,24 @@ class SpanTask {
       });
     };
     return predict_each<Answer>(
-        network, examples, options.on_progress,
-        [&](const Example& example) { return prepare(example, passages); }, enqueue);
+        network, examples, options, [&](const Example& example) { return prepare(example, passages); },
+        enqueue);
+  }
+
+  std::vector<Survey> survey(std::span<const Example> examples) const {
+    Passages<TokenizedPassage> passages(examples);
+    std::vector<Survey> surveys;
+    for (const Example& example : examples) {
+      const Question question = prepare(example, passages);
+      Survey& survey = surveys.emplace_back(Survey::of_lengths(
+          question.ids.size(), question.cut, question.passage->ids().size(), question.windows));
+      if (!example.answers) continue;
+      if (example.answers->empty() && (no_answer_ || question.passage->ids().empty()))
+        survey.best_exact = survey.best_f1 = 1;
+      AnswerReach reach(*question.passage, question.windows, max_answer_length_, survey);
+      for (const GoldAnswer& answer : *example.answers) reach.add(answer);
+    }
+    return surveys;
   }
 
   static Metrics score(std::span<const Example> examples, std::span<const Answer> answers) {
@@ -151,14 +168,14 @@ class SpanTask {
   std::shared_ptr<const TokenizedPassage> tokenize(const Example& example,
                                                    Passages<TokenizedPassage>& passages) const {
     return passages.get(example.context, [&] {
-      return naming_example(example.id,
-                            [&] { return TokenizedPassage(tokenizer_, example.context, whole_words_); });
+      return detail::naming_example(
+          example.id, [&] { return TokenizedPassage(tokenizer_, example.context, whole_words_); });
     });
   }
 
   Question prepare(const Example& example, Passages<TokenizedPassage>& passages) const {
     Question question;
-    naming_example(example.id, [&] {
+    detail::naming_example(example.id, [&] {
       const auto [text, cut] = question_of(example);
       question.ids = tokenizer_.encode(std::string_view(text).substr(trim(text, {0, text.size()}).begin)).ids;
       question.cut = cut;

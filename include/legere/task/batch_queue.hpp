@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <future>
 #include <iterator>
 #include <optional>
 #include <utility>
@@ -20,6 +21,10 @@ class BatchQueue {
 
   explicit BatchQueue(Runner& runner, std::optional<nn::Noise> noise = {}, Purpose purpose = Purpose::logits)
       : runner_(&runner), noise_(noise), purpose_(purpose) {}
+
+  /// From here on a batch may be read on another thread, while the next runs. No reader outlasts the call
+  /// that started it.
+  void read_in_parallel() { parallel_ = true; }
 
   /// The sequences of one call stay together in one batch, and `read` sees them all.
   void add(std::vector<Sequence> sequences, Runner::Reader read) {
@@ -69,6 +74,10 @@ class BatchQueue {
   void run_waiting() {
     std::optional<Running> finished = std::exchange(running_, std::nullopt);
     if (finished) finished->logits.fetch();
+    const bool overlap = parallel_ && finished && !sequences_.empty();
+    auto reading = std::async(overlap ? std::launch::async : std::launch::deferred, [&] {
+      if (finished) hand_out(finished->readers, finished->logits.by_sequence(purpose_ == Purpose::loss));
+    });
     if (!sequences_.empty()) {
       Readers readers = std::exchange(readers_, {});
       if (purpose_ != Purpose::gradient) {
@@ -79,12 +88,13 @@ class BatchQueue {
       sequences_.clear();
       tokens_ = 0;
     }
-    if (finished) hand_out(finished->readers, finished->logits.by_sequence(purpose_ == Purpose::loss));
+    reading.get();
   }
 
   Runner* runner_;
   std::optional<nn::Noise> noise_;
   Purpose purpose_;
+  bool parallel_ = false;
   std::vector<Sequence> sequences_;
   Readers readers_;
   std::optional<Running> running_;

@@ -24,10 +24,7 @@ struct FilledQuestion {
 /// blank.
 inline FilledQuestion fill_blank(const Tokenizer& tokenizer, std::string_view question,
                                  std::string_view option, std::size_t limit) {
-  const std::size_t at = question.find(placeholder);
-  require(at != std::string_view::npos, "the question has no ", placeholder);
-  require(question.find(placeholder, at + 1) == std::string_view::npos, "the question has more than one ",
-          placeholder);
+  const std::size_t at = find_blank(question);
   const Encoding encoding = tokenizer.encode(std::string(question).replace(at, placeholder.size(), option));
 
   TokenRange blank;
@@ -71,7 +68,8 @@ struct Choice {
   std::vector<double> scores{};         ///< The same, with higher always better.
   std::vector<double> probabilities{};  ///< The softmax of the scores.
   bool question_cut = false;
-  std::string head{};  ///< Its name, by which an ensemble knows whose logits it may average.
+  std::string head{};   ///< Its name, by which an ensemble knows whose logits it may average.
+  std::string error{};  ///< Under `keep_going`, why there is no choice.
 
   static Choice from_logits(std::span<const std::string> options, std::vector<double> logits,
                             bool higher_is_better) {

@@ -1,7 +1,9 @@
 // What the span task is set to do, and what it answers.
 #pragma once
 
+#include <iterator>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -33,6 +35,22 @@ struct Answer : Candidate {
   /// The `top_k` best spans, best first. They are spans even where the answer is "no answer".
   std::vector<Candidate> spans{};
   bool question_cut = false;
+  std::string error{};  ///< Under `keep_going`, why there is no answer.
+};
+
+/// Admits pieces of a text, best first, unless they overlap one that it has admitted.
+class DisjointRanges {
+ public:
+  bool admit(TextRange range) {
+    const auto next = admitted_.lower_bound(range);
+    if (next != admitted_.end() && next->begin < range.end) return false;
+    if (next != admitted_.begin() && std::prev(next)->end > range.begin) return false;
+    admitted_.insert(next, range);
+    return true;
+  }
+
+ private:
+  std::set<TextRange> admitted_;
 };
 
 }  // namespace legere

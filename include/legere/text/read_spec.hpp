@@ -153,7 +153,7 @@ class SpecReader {
   void read_added_tokens_decoder(const Json& config) {
     const Json tokens = value_or(config, "added_tokens_decoder", Json::object());
     for (const auto& [id, token] : tokens.items()) {
-      spec_.added_tokens.push_back(read_added_token(token, token_id(Json::parse(id))));
+      spec_.added_tokens.push_back(read_added_token(token, token_id(parse_json(id, "an added token's id"))));
     }
   }
 

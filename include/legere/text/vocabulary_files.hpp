@@ -30,13 +30,7 @@ inline void require_entry_limit(std::size_t count) {
 /// Runs `read`, putting `source` before the message of whatever goes wrong.
 template <class Read>
 decltype(auto) blaming(const std::string& source, const Read& read) {
-  return reading_json(source, [&]() -> decltype(auto) {
-    try {
-      return read();
-    } catch (const Error& error) {
-      fail(source, ": ", error.what());
-    }
-  });
+  return reading_json(source, [&]() -> decltype(auto) { return detail::reading_at(source, read); });
 }
 
 inline std::int32_t token_id(const Json& value) {
@@ -93,7 +87,6 @@ class VocabularyParser {
   /// Being read: {piece: id}, [[piece, score]], or merges as ["a b"] or [["a", "b"]].
   enum class Table : std::uint8_t { none, ids, scores, merges };
   static constexpr std::string_view malformed = "an entry of the vocabulary or the merges is malformed";
-  static constexpr std::size_t max_depth = 64;
 
   /// The fields of a piece or a merge do not count.
   void count_entry() {
@@ -133,7 +126,7 @@ class VocabularyParser {
       }
       return true;
     }
-    require(open_.size() < max_depth, "nested deeper than the limit of ", max_depth);
+    require(open_.size() < max_json_depth, "nested deeper than the limit of ", max_json_depth);
     if (open_.size() == 1) in_model_ = key_ == "model" && !is_array;
     const bool in_model = in_model_ && open_.size() == 2;
     if (bare_ || (in_model && key_ == "vocab")) {
@@ -170,7 +163,7 @@ class VocabularyParser {
 
 /// Fills `vocabulary`, and returns the rest of the file, which must be an object.
 inline Json read_vocabulary_json(const std::filesystem::path& path, Vocabulary& vocabulary, bool bare) {
-  const std::string bytes = read_file(path, max_file_bytes);
+  const std::string bytes = read_regular_file(path, max_file_bytes);
   return blaming(path.string(), [&] {
     Json document;
     VocabularyParser parser(document, vocabulary, bare);
@@ -181,7 +174,7 @@ inline Json read_vocabulary_json(const std::filesystem::path& path, Vocabulary& 
 
 /// Lines without their LF or CRLF, and without a byte-order mark.
 inline std::vector<std::string> read_lines(const std::filesystem::path& path) {
-  const std::string bytes = read_file(path, max_file_bytes);
+  const std::string bytes = read_regular_file(path, max_file_bytes);
   std::string_view rest = bytes;
   if (rest.starts_with("\xEF\xBB\xBF")) rest.remove_prefix(3);
   std::vector<std::string> lines;

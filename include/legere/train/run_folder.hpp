@@ -91,7 +91,7 @@ class RunFolder {
 
   static Config read(const std::filesystem::path& folder) {
     const std::filesystem::path file = own_part(folder) / record_name;
-    const Config found = std::filesystem::exists(file) ? Config(file) : Config();
+    const Config found = std::filesystem::exists(file) ? Config(file, 1 << 30) : Config();
     found.require_format(format);
     return found;
   }
