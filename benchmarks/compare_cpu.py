@@ -37,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--chart", type=Path, help="default: ratios.svg in the work folder")
     add("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    add("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="of the seeded ELECTRA")
+    add("--sizes", nargs="+", choices=SIZES, default=["base", "small"], help="of the seeded ELECTRA")
     add("--precisions", nargs="+", choices=BYTES, default=list(BYTES))
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="in prediction and training")
     add("--model", help="a checkpoint in place of the seeded ones")

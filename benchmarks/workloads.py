@@ -18,6 +18,13 @@ PASSAGE = {"cloze": "article", "span": "context"}
 SIZES = {
     "base": {"hidden_size": 768, "embedding_size": 768, "num_attention_heads": 12, "intermediate_size": 3072},
     "small": {},
+    "large": {
+        "hidden_size": 1024,
+        "embedding_size": 1024,
+        "num_attention_heads": 16,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 24,
+    },
 }
 
 

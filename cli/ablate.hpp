@@ -189,6 +189,7 @@ struct Ablate {
   void ablate(const DataSet<Example>& first, ProgressBar& bar) const {
     std::vector<DataSet<Example>> trains{first};
     std::vector<DataSet<Example>> devs;
+    devs.reserve(dev_files.size());
     for (const std::string& file : std::span(train_files).subspan(1))
       trains.push_back(data.read_labelled<Example>(file));
     for (const std::string& file : dev_files) devs.push_back(data.read_labelled<Example>(file));
@@ -203,6 +204,7 @@ struct Ablate {
     for (std::size_t i = 0; i < trains.size(); ++i) {
       const std::size_t own_dev = i < devs.size() ? i : 0;
       std::vector<Trained<Example>> trained;
+      trained.reserve(rows.size() + 1);
       for (const std::string& row : rows) trained.push_back(train_row(row, trains[i], devs, own_dev, bar));
       if (ensemble) trained.push_back(ensemble_row(trained, devs, own_dev));
       for (std::size_t dev = 0; dev < devs.size(); ++dev)

@@ -21,7 +21,7 @@ inline std::vector<std::string> members_of(const std::filesystem::path& model) {
   if (!std::filesystem::exists(model / ensemble_file, absent)) return {model.string()};
   const Config listing(model / ensemble_file);
   listing.require_format(ensemble_format);
-  std::vector<std::string> members = listing.get<std::vector<std::string>>("members", {});
+  auto members = listing.get<std::vector<std::string>>("members", {});
   require(!members.empty(), listing.source(), ": lists no members");
   for (std::string& member : members) {
     require(member.find('/') == std::string::npos && !member.starts_with('.'), listing.source(),

@@ -4457,19 +4457,29 @@ class TableRows {
   std::size_t row_line_ = 1;
 };
 
+/// The first row with a cell that marks it, below any title. Nothing if that is not among the first twenty,
+/// or if the text is no table.
+inline std::vector<std::string> find_header(TableRows& rows,
+                                            const std::function<bool(std::string_view)>& marks) {
+  try {
+    for (int row = 0; row < 20; ++row, rows.forget_separator()) {
+      if (std::vector<std::string> cells = rows.next(); std::ranges::any_of(cells, marks)) return cells;
+    }
+    return {};
+  } catch (const Error&) {
+    return {};
+  }
+}
+
 /// Visits each row below the header with its "file:line", as an object of strings under the columns' names.
-/// Blank rows, columns without a name and repeats of the header are passed over. With `marks_header`, the
-/// header is the first row that has such a cell; false if none of the first twenty has.
+/// Blank rows, columns without a name and repeats of the header are passed over. False if there is no
+/// header.
 inline bool each_table_record(std::string_view file, std::string_view text,
                               const std::function<void(const std::string&, const Json&)>& visit,
                               const std::function<bool(std::string_view)>& marks_header = {}) {
   TableRows rows(file, text);
-  std::vector<std::string> names = rows.next();
-  for (int above = 0; marks_header && std::ranges::none_of(names, marks_header); ++above) {
-    if (above == 19) return false;
-    rows.forget_separator();
-    names = rows.next();
-  }
+  std::vector<std::string> names = marks_header ? find_header(rows, marks_header) : rows.next();
+  if (names.empty()) return false;
   if (names.size() > 1 && std::all_of(names.begin() + 1, names.end(),
                                       [](const std::string& name) { return name.starts_with(' '); }))
     rows.skip_initial_spaces();
@@ -6473,6 +6483,7 @@ inline Json parse_literal(std::string_view text, std::string_view source) {
 // Records as spreadsheets and data frames export them, brought to the shape of a JSON line.
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <set>
 #include <string>
@@ -6526,6 +6537,12 @@ inline Json record_of_row(const Json& row) {
       value = cell;
     }
   }
+  const auto is_filled = [&](const char* name) {
+    const Json* value = find_field(record, {name});
+    return value != nullptr && (!value->is_string() || !value->get_ref<const std::string&>().empty());
+  };
+  require(std::ranges::any_of(std::array{"question", "dialogue", "context", "article", "passage"}, is_filled),
+          "the row has neither a question nor a passage; delete it if it holds totals or notes");
   return record;
 }
 
@@ -6664,7 +6681,8 @@ inline Json gathered_answers(const Json& record) {
   const Json* texts = find_field(record, {"answers", "answers.text"});
   if (texts == nullptr) {
     texts = find_field(record, {"answer", "answer_text"});
-    if (texts == nullptr || !(texts->is_number() || texts->is_string()) || *texts == "") return {};
+    if (texts == nullptr || !(texts->is_number() || texts->is_string()) || as_text(*texts, "answer").empty())
+      return {};
   }
   const Json* starts = find_field(record, {"answers.answer_start", "answer_start"});
   const bool bare =
@@ -21369,6 +21387,7 @@ class Ensemble {
   /// The `count` members that score highest on `dev`.
   Ensemble best(std::size_t count, std::span<const Example> dev, const PredictOptions& options = {}) const {
     std::vector<double> scores;
+    scores.reserve(members_.size());
     for (const Member& member : members_)
       scores.push_back(member.evaluate(dev, options).measures().back().value);
     Ensemble chosen = *this;
@@ -21383,6 +21402,7 @@ class Ensemble {
 
   std::vector<Result> predict(std::span<const Example> examples, const PredictOptions& options = {}) const {
     std::vector<std::vector<Result>> results;
+    results.reserve(members_.size());
     for (const Member& member : members_) results.push_back(member.predict(examples, options));
     std::vector<Result> combined = combine_all(examples, results, average_);
     if (options.disjoint) drop_overlapping_spans(combined);

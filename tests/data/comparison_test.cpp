@@ -24,7 +24,8 @@ TEST_CASE("on right and wrong answers the paired test is McNemar's exact test") 
     const int n = wins + losses;
     double tail = 0;
     for (int k = 0; k <= std::min(wins, losses); ++k)
-      tail += std::exp(std::lgamma(n + 1) - std::lgamma(k + 1) - std::lgamma(n - k + 1) - n * std::log(2));
+      tail +=
+          std::exp(std::lgamma(n + 1) - std::lgamma(k + 1) - std::lgamma(n - k + 1) - n * std::numbers::ln2);
     const auto [one, other] = two_systems(wins, losses);
     CHECK_THAT(paired_test(one.each, other.each), WithinAbs(std::min(1.0, 2 * tail), 0.008));
   }

@@ -221,6 +221,8 @@ TEST_CASE("a bad data file is refused with its line and the cause") {
       {edit(": 1}", ": 1e999}"), ":1: a number is too large"},
       {"[" + cloze_lines, ":2: not JSON"},
       {"id,question\n1,Who?", ":2: example \"1\": no \"context\" field"},
+      {"// Notes\n" + cloze_lines, ":1: neither JSON nor a table"},
+      {"id,context,question\n1,c,q\nTotal,,", ":3: the row has neither a question nor a passage"},
       {"id,query\n1,Who?", ":1: neither JSON nor a table with a \"question\" column"},
       {"context,question,options\nc,q,\"['a', 'b]\"", ":2: \"options\": a quotation is never closed"},
       {"context,question,options\nc,q,['a' ... 'b']", ":2: \"options\": parse error"},

@@ -83,9 +83,9 @@ TEST_CASE(
   const auto model = load_tiny<Discriminator>(tiny("bert"), Cpu<Fp64>{});
   const Choice equal = model.predict({.question = "It is @placeholder .", .options = {"red", "red"}});
   CHECK(equal.index == 0);
-  CHECK(equal.probabilities == std::vector{0.5, 0.5});
-  CHECK(model.predict({.question = "It is @placeholder .", .options = {"red", "old"}}).probabilities[0] !=
-        0.5);
+  CHECK(equal.logits[0] == equal.logits[1]);
+  const Choice unequal = model.predict({.question = "It is @placeholder .", .options = {"red", "old"}});
+  CHECK(unequal.logits[0] != unequal.logits[1]);
 }
 
 TEST_CASE("the names of control tokens in a question or a passage are read as words") {

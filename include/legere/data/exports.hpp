@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <set>
 #include <string>
@@ -58,6 +59,12 @@ inline Json record_of_row(const Json& row) {
       value = cell;
     }
   }
+  const auto is_filled = [&](const char* name) {
+    const Json* value = find_field(record, {name});
+    return value != nullptr && (!value->is_string() || !value->get_ref<const std::string&>().empty());
+  };
+  require(std::ranges::any_of(std::array{"question", "dialogue", "context", "article", "passage"}, is_filled),
+          "the row has neither a question nor a passage; delete it if it holds totals or notes");
   return record;
 }
 

@@ -64,7 +64,8 @@ inline Json gathered_answers(const Json& record) {
   const Json* texts = find_field(record, {"answers", "answers.text"});
   if (texts == nullptr) {
     texts = find_field(record, {"answer", "answer_text"});
-    if (texts == nullptr || !(texts->is_number() || texts->is_string()) || *texts == "") return {};
+    if (texts == nullptr || !(texts->is_number() || texts->is_string()) || as_text(*texts, "answer").empty())
+      return {};
   }
   const Json* starts = find_field(record, {"answers.answer_start", "answer_start"});
   const bool bare =

@@ -112,19 +112,29 @@ class TableRows {
   std::size_t row_line_ = 1;
 };
 
+/// The first row with a cell that marks it, below any title. Nothing if that is not among the first twenty,
+/// or if the text is no table.
+inline std::vector<std::string> find_header(TableRows& rows,
+                                            const std::function<bool(std::string_view)>& marks) {
+  try {
+    for (int row = 0; row < 20; ++row, rows.forget_separator()) {
+      if (std::vector<std::string> cells = rows.next(); std::ranges::any_of(cells, marks)) return cells;
+    }
+    return {};
+  } catch (const Error&) {
+    return {};
+  }
+}
+
 /// Visits each row below the header with its "file:line", as an object of strings under the columns' names.
-/// Blank rows, columns without a name and repeats of the header are passed over. With `marks_header`, the
-/// header is the first row that has such a cell; false if none of the first twenty has.
+/// Blank rows, columns without a name and repeats of the header are passed over. False if there is no
+/// header.
 inline bool each_table_record(std::string_view file, std::string_view text,
                               const std::function<void(const std::string&, const Json&)>& visit,
                               const std::function<bool(std::string_view)>& marks_header = {}) {
   TableRows rows(file, text);
-  std::vector<std::string> names = rows.next();
-  for (int above = 0; marks_header && std::ranges::none_of(names, marks_header); ++above) {
-    if (above == 19) return false;
-    rows.forget_separator();
-    names = rows.next();
-  }
+  std::vector<std::string> names = marks_header ? find_header(rows, marks_header) : rows.next();
+  if (names.empty()) return false;
   if (names.size() > 1 && std::all_of(names.begin() + 1, names.end(),
                                       [](const std::string& name) { return name.starts_with(' '); }))
     rows.skip_initial_spaces();

@@ -53,6 +53,7 @@ class Ensemble {
   /// The `count` members that score highest on `dev`.
   Ensemble best(std::size_t count, std::span<const Example> dev, const PredictOptions& options = {}) const {
     std::vector<double> scores;
+    scores.reserve(members_.size());
     for (const Member& member : members_)
       scores.push_back(member.evaluate(dev, options).measures().back().value);
     Ensemble chosen = *this;
@@ -67,6 +68,7 @@ class Ensemble {
 
   std::vector<Result> predict(std::span<const Example> examples, const PredictOptions& options = {}) const {
     std::vector<std::vector<Result>> results;
+    results.reserve(members_.size());
     for (const Member& member : members_) results.push_back(member.predict(examples, options));
     std::vector<Result> combined = combine_all(examples, results, average_);
     if (options.disjoint) drop_overlapping_spans(combined);
