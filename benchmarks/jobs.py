@@ -165,16 +165,18 @@ class Jobs:
         }
         flags = ["--precision", precision, "--train", "--steps", 2, "--batch-size", len(samples)]
         with serving(self.throughput(subject.checkpoint, examples, *flags)) as (kernels, reply):
+            losses: list[float] = []
 
             def our_turn() -> tuple[float, Any]:
                 done = reply()  # A fit's first step also allocates its buffers, as the peer's warm-up has.
-                return done["laps"][2] - done["laps"][1], done["outputs"]
+                losses.extend(done["outputs"])
+                return done["laps"][2] - done["laps"][1], losses
 
             outputs = self.contest(row, Entry("legere", 0, kernels), our_turn, offers, samples)
         # The first step starts from the same weights on all sides, but draws other dropout masks.
-        for entry, losses in zip(row.entries, outputs, strict=True):
-            entry.check = f"loss {losses[0]:.3f}, then {losses[1]:.3f}"
-            entry.passed = all(abs(losses[0] - other[0]) < 0.1 for other in outputs)
+        for entry, own in zip(row.entries, outputs, strict=True):
+            entry.check = f"loss {own[0]:.3f}, then {own[1]:.3f}"
+            entry.passed = all(abs(own[0] - other[0]) < 0.1 for other in outputs)
         return row
 
     def answer(self, size: str, precision: str, data: Path) -> Process:

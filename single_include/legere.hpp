@@ -7637,6 +7637,7 @@ class ParameterTable {
 
 #include <algorithm>
 #include <functional>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -7663,26 +7664,61 @@ inline void upload_parameter(const Device& device, const ValueSource& source, Pa
   }
 }
 
+/// Memory for matrices on their way to being packed. The system clears each fresh page, which takes longer
+/// than the packing, so each thread's buffer serves again.
+class StagingBuffers {
+ public:
+  /// Calls `pack` with room for `matrix`. A device that multiplies by the matrix as it is keeps the buffer.
+  template <class Pack>
+  Operand with_room(const Device& device, const Parameter& matrix, const Pack& pack) {
+    OwnedTensor buffer = take(matrix.size());
+    if (!buffer.storage) buffer = device.new_tensor(device.info().master_type, 1, matrix.size());
+    const Tensor room = buffer.view.column_range(0, matrix.size()).reshaped(matrix.rows, matrix.columns);
+    Operand operand = pack(OwnedTensor{room, buffer.storage});
+    const std::scoped_lock lock(mutex_);
+    if (buffer.storage.use_count() == 1) spare_.push_back(std::move(buffer));
+    return operand;
+  }
+
+ private:
+  /// One that is too small is let go.
+  OwnedTensor take(Index size) {
+    const std::scoped_lock lock(mutex_);
+    if (spare_.empty()) return {};
+    OwnedTensor buffer = std::move(spare_.back());
+    spare_.pop_back();
+    return buffer.view.size() >= size ? buffer : OwnedTensor{};
+  }
+
+  std::mutex mutex_;
+  std::vector<OwnedTensor> spare_;
+};
+
 /// Immutable, and holding each matrix only in the form that the device multiplies by.
 class PackedParameters {
  public:
   PackedParameters(const Device& device, const ParameterTable& table, const ValueSource& source)
       : views_(table.size()), storage_(table.size()) {
+    StagingBuffers staging;
     device.for_each_load(table.size(), [&](ParameterId id) {
       const Parameter& parameter = table[id];
+      const auto load = [&](const OwnedTensor& value) {
+        upload_parameter(device, source, id, value.view);
+        if (!parameter.multiplied) return Operand{};
+        // A head's errors reach the logits undiluted, and but for a decoder to the vocabulary it costs
+        // little.
+        const bool delicate = parameter.in_head && parameter.rows <= parameter.columns;
+        return delicate ? device.pack_unquantized(value) : device.pack(value);
+      };
+      if (parameter.role == Role::matrix) {
+        views_[id].operand = staging.with_room(device, parameter, load);
+        return;
+      }
       const bool narrow = device.info().quantized && parameter.role == Role::table;
       const OwnedTensor value = device.new_tensor(narrow ? DType::bf16 : device.info().master_type,
                                                   parameter.rows, parameter.columns);
-      upload_parameter(device, source, id, value.view);
-      ParameterViews& views = views_[id];
-      // A head's errors reach the logits undiluted, and but for a decoder to the vocabulary it costs little.
-      const bool delicate = parameter.in_head && parameter.rows <= parameter.columns;
-      if (parameter.multiplied)
-        views.operand = delicate ? device.pack_unquantized(value) : device.pack(value);
-      if (parameter.role != Role::matrix) {
-        views.value = value.view;
-        storage_[id] = value.storage;
-      }
+      views_[id] = {.value = value.view, .operand = load(value)};
+      storage_[id] = value.storage;
     });
   }
 

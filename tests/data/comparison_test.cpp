@@ -1,5 +1,7 @@
 #include "legere/data/comparison.hpp"
 
+#include <numbers>
+
 #include "support/catch.hpp"
 
 namespace legere::test {
