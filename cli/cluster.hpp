@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
+#include <filesystem>
 #include <iostream>
 #include <string_view>
 
@@ -25,7 +26,8 @@ inline bool launched_as_several() {
 /// A function of mpi/plugin.cpp, which lies beside the program.
 template <class Function>
 Function* from_mpi_plugin(const char* name) {
-  void* plugin = dlopen("$ORIGIN/legere-mpi.so", RTLD_NOW | RTLD_GLOBAL);
+  const auto file = std::filesystem::canonical("/proc/self/exe").replace_filename("legere-mpi.so");
+  void* plugin = dlopen(file.c_str(), RTLD_NOW | RTLD_GLOBAL);
   void* function = plugin != nullptr ? dlsym(plugin, name) : nullptr;
   if (function == nullptr) fail("this build has no MPI, so it cannot run as several ranks (", dlerror(), ")");
   return reinterpret_cast<Function*>(function);

@@ -94,11 +94,13 @@ TEST_CASE("SIGTERM and Ctrl-C save and exit, and a save that cannot be written l
 #ifdef LEGERE_MPIRUN
 namespace {
 
-/// Open MPI's settings: CI may be root, and may have fewer cores than ranks.
+/// Open MPI's settings: CI may be root, and may have fewer cores than ranks. It never frees some of its
+/// memory, which the leak checker would report.
 std::string on_ranks(int count) {
-  return concat("OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 timeout 120 '" LEGERE_MPIRUN
-                "' --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 -n ",
-                count);
+  return concat(
+      "LSAN_OPTIONS=detect_leaks=0 OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 timeout 120 "
+      "'" LEGERE_MPIRUN "' --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 -n ",
+      count);
 }
 
 double largest_gap(const std::filesystem::path& one, const std::filesystem::path& other) {
