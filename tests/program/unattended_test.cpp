@@ -94,13 +94,19 @@ TEST_CASE("SIGTERM and Ctrl-C save and exit, and a save that cannot be written l
 #ifdef LEGERE_MPIRUN
 namespace {
 
-/// Open MPI's settings: CI may be root, and may have fewer cores than ranks. It never frees some of its
-/// memory, which the leak checker would report.
+#ifdef __SANITIZE_ADDRESS__
+// Open MPI never frees some of its memory, and patches functions that the sanitizer has replaced.
+const std::string for_sanitizer = "LSAN_OPTIONS=detect_leaks=0 OMPI_MCA_memory=^patcher ";
+#else
+const std::string for_sanitizer;
+#endif
+
+/// Open MPI's settings: CI may be root, and may have fewer cores than ranks.
 std::string on_ranks(int count) {
-  return concat(
-      "LSAN_OPTIONS=detect_leaks=0 OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 timeout 120 "
-      "'" LEGERE_MPIRUN "' --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 -n ",
-      count);
+  return concat(for_sanitizer,
+                "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 timeout 120 '" LEGERE_MPIRUN
+                "' --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 -n ",
+                count);
 }
 
 double largest_gap(const std::filesystem::path& one, const std::filesystem::path& other) {
