@@ -109,14 +109,21 @@ std::string on_ranks(int count) {
                 count);
 }
 
+/// Adam scales a gradient that is 0 but for rounding up to a whole step. Clipped to the size of its epsilon,
+/// it does not, and so every weight can be compared.
+const std::string steady = " --clip-norm 1e-7";
+
+/// Before clipping, which would hide a wrong scale.
+double first_gradient_norm(const std::filesystem::path& run) {
+  const std::string log = read_file(run / "legere-run/log.jsonl");
+  return Json::parse(log.substr(0, log.find('\n'))).at("gradient_norm");
+}
+
 double largest_gap(const std::filesystem::path& one, const std::filesystem::path& other) {
   const Weights a = Weights::open(one);
   const Weights b = Weights::open(other);
   double largest = 0;
   for (const std::string& name : a.names()) {
-    // Their gradient is 0 but for rounding, which Adam scales up to whole steps.
-    if (name.ends_with("key.bias") || name == "qa_outputs.bias" || name.ends_with("1.output.LayerNorm.bias"))
-      continue;
     std::vector<float> x(a.find(name)->size());
     std::vector<float> y(x.size());
     a.find(name)->read(0, x);
@@ -134,14 +141,15 @@ TEST_CASE("one rank and two give the same updates and the same predictions") {
     const std::string data = " --precision fp32 --threads 1 --data models/" + task + ".jsonl";
     // The last batch of an epoch is short, and leaves a rank without a sample.
     const std::string train =
-        "train --model models/bert --batch-size 5 --learning-rate 1e-3 --overwrite --dev models/" + task +
-        ".jsonl --keep least-loss" + data;
+        "train --model models/bert --batch-size 5 --learning-rate 1e-2 --overwrite --dev models/" + task +
+        ".jsonl --keep least-loss" + data + steady;
     const Outcome alone = legere(train + " --out m");
     std::filesystem::rename(legere / "m", legere / task);
     const Outcome together = legere(train + " --out m", on_ranks(2));
     CAPTURE(task, together.error);
     CHECK(together.out == alone.out);
-    CHECK(largest_gap(legere / "m", legere / task) < 2e-5);
+    CHECK(largest_gap(legere / "m", legere / task) < 2e-6);
+    CHECK_THAT(first_gradient_norm(legere / "m"), WithinAbs(first_gradient_norm(legere / task), 1e-5));
     std::filesystem::remove_all(legere / "m");
 
     const std::vector<Json> one = legere("predict --model models/bert" + data).lines();
@@ -160,8 +168,9 @@ TEST_CASE("one rank and two give the same updates and the same predictions") {
 TEST_CASE("a lost rank ends the job with its last save intact, and one rank can finish it") {
   const Shell legere;
   const std::string train =
-      "train --model models/bert --data models/cloze.jsonl --epochs 300 --learning-rate 1e-5 --precision "
-      "fp32 --threads 1 --save-every 5 --out ";
+      "train --model models/bert --data models/cloze.jsonl --epochs 300 --learning-rate 1e-4 --precision "
+      "fp32 --threads 1 --save-every 5" +
+      steady + " --out ";
   REQUIRE(legere(train + "whole").code == 0);
   write_file(legere / "lose", R"sh(
     [ "$OMPI_COMM_WORLD_RANK" = 1 ] && (until grep -qs state- broken/legere-run/run.json; do kill -0 $$ || exit; done; kill -KILL $$) &
