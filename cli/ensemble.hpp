@@ -51,9 +51,7 @@ struct Combine {
         std::vector<ResultsFor<Example>> results;
         for (const std::size_t member : ensemble.choose<Example>(files, data, bar, read_dev))
           results.push_back(read_predictions(set.examples, files[member]));
-        ResultsFor<Example> combined = combine_all(set.examples, results, ensemble.average);
-        if (output.options.disjoint) drop_overlapping_spans(combined);
-        return combined;
+        return combine_all(set.examples, results, ensemble.average, output.options.disjoint);
       }));
     });
   }

@@ -59,9 +59,7 @@ class OpenModels {
     std::vector<ResultsFor<Example>> results;
     results.reserve(chosen_.size());
     for (const std::size_t member : chosen_) results.push_back(run(member, set, options));
-    ResultsFor<Example> combined = combine_all(set.examples, results, predictor_->ensemble.average);
-    if (options.disjoint) drop_overlapping_spans(combined);
-    return combined;
+    return combine_all(set.examples, results, predictor_->ensemble.average, options.disjoint);
   }
 
  private:

@@ -6786,9 +6786,9 @@ class ExampleReader {
             ": Doc2Dial dialogues need their documents too (doc2dial_doc.json; --docs in the program)");
     detail::reading_at(where_, [&] { require_one_task(false); });
     if (!doc2dial_) doc2dial_.emplace(documents_);
-    position_ -= span_.size();
+    const std::size_t before = span_.size();
     doc2dial_->read_dialogues(slice, record, span_);
-    position_ += span_.size();
+    position_ += span_.size() - before;
   }
 
   const Json& list_in(const Json& record, const char* key) const {
@@ -18000,7 +18000,7 @@ class Passages {
 // ==== legere/pipeline/reading.hpp
 #ifndef LEGERE_PIPELINE_READING_HPP
 #define LEGERE_PIPELINE_READING_HPP
-// What the two tasks share: their lengths, errors that name the example, and the loop of prediction.
+// What the two tasks share: their options, their lengths, and the loop of prediction.
 
 #include <algorithm>
 #include <functional>
@@ -21279,6 +21279,13 @@ inline bool more_confident(const Candidate& one, const Candidate& other) {
          std::tie(other.confidence, other.score, one.bytes);
 }
 
+inline void drop_overlapping_spans(Choice& /*has none*/) {}
+
+inline void drop_overlapping_spans(Answer& answer) {
+  DisjointRanges listed;
+  std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.admit(span.bytes); });
+}
+
 }  // namespace detail
 
 /// By averaged outputs (Wang et al. 2021, section 4.3). With probabilities, the logits are their logarithms.
@@ -21328,10 +21335,11 @@ inline Answer combine(const SpanExample& /*example*/, std::span<const Answer> me
   return answer;
 }
 
-/// `members[m][i]` is member m's result for `examples[i]`.
+/// `members[m][i]` is member m's result for `examples[i]`. With `disjoint`, a listed span that overlaps a
+/// better one, as another member's may, is dropped.
 template <class Examples, class Result>
 std::vector<Result> combine_all(const Examples& examples, const std::vector<std::vector<Result>>& members,
-                                Average average = Average::automatic) {
+                                Average average = Average::automatic, bool disjoint = false) {
   for (const auto& member : members)
     require(member.size() == examples.size(), member.size(), " results for ", examples.size(), " examples");
   std::vector<Result> combined;
@@ -21340,19 +21348,9 @@ std::vector<Result> combine_all(const Examples& examples, const std::vector<std:
     for (std::size_t m = 0; m < members.size(); ++m) row[m] = members[m][i];
     const auto failed = std::ranges::find_if(row, [](const Result& result) { return !result.error.empty(); });
     combined.push_back(failed != row.end() ? *failed : combine(examples[i], row, average));
+    if (disjoint) detail::drop_overlapping_spans(combined.back());
   }
   return combined;
-}
-
-/// Members' lists of disjoint spans may overlap each other. Choices stay as they are.
-template <class Result>
-void drop_overlapping_spans(std::vector<Result>& results) {
-  if constexpr (std::is_same_v<Result, Answer>) {
-    for (Answer& answer : results) {
-      DisjointRanges listed;
-      std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.admit(span.bytes); });
-    }
-  }
 }
 
 /// The positions of the `count` highest dev scores, best first (Wang et al. 2021, section 4.3).
@@ -21440,9 +21438,7 @@ class Ensemble {
     std::vector<std::vector<Result>> results;
     results.reserve(members_.size());
     for (const Member& member : members_) results.push_back(member.predict(examples, options));
-    std::vector<Result> combined = combine_all(examples, results, average_);
-    if (options.disjoint) drop_overlapping_spans(combined);
-    return combined;
+    return combine_all(examples, results, average_, options.disjoint);
   }
 
   Metrics evaluate(std::span<const Example> examples, const PredictOptions& options = {}) const {

@@ -74,9 +74,9 @@ class ExampleReader {
             ": Doc2Dial dialogues need their documents too (doc2dial_doc.json; --docs in the program)");
     detail::reading_at(where_, [&] { require_one_task(false); });
     if (!doc2dial_) doc2dial_.emplace(documents_);
-    position_ -= span_.size();
+    const std::size_t before = span_.size();
     doc2dial_->read_dialogues(slice, record, span_);
-    position_ += span_.size();
+    position_ += span_.size() - before;
   }
 
   const Json& list_in(const Json& record, const char* key) const {

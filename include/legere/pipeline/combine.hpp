@@ -42,6 +42,13 @@ inline bool more_confident(const Candidate& one, const Candidate& other) {
          std::tie(other.confidence, other.score, one.bytes);
 }
 
+inline void drop_overlapping_spans(Choice& /*has none*/) {}
+
+inline void drop_overlapping_spans(Answer& answer) {
+  DisjointRanges listed;
+  std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.admit(span.bytes); });
+}
+
 }  // namespace detail
 
 /// By averaged outputs (Wang et al. 2021, section 4.3). With probabilities, the logits are their logarithms.
@@ -91,10 +98,11 @@ inline Answer combine(const SpanExample& /*example*/, std::span<const Answer> me
   return answer;
 }
 
-/// `members[m][i]` is member m's result for `examples[i]`.
+/// `members[m][i]` is member m's result for `examples[i]`. With `disjoint`, a listed span that overlaps a
+/// better one, as another member's may, is dropped.
 template <class Examples, class Result>
 std::vector<Result> combine_all(const Examples& examples, const std::vector<std::vector<Result>>& members,
-                                Average average = Average::automatic) {
+                                Average average = Average::automatic, bool disjoint = false) {
   for (const auto& member : members)
     require(member.size() == examples.size(), member.size(), " results for ", examples.size(), " examples");
   std::vector<Result> combined;
@@ -103,19 +111,9 @@ std::vector<Result> combine_all(const Examples& examples, const std::vector<std:
     for (std::size_t m = 0; m < members.size(); ++m) row[m] = members[m][i];
     const auto failed = std::ranges::find_if(row, [](const Result& result) { return !result.error.empty(); });
     combined.push_back(failed != row.end() ? *failed : combine(examples[i], row, average));
+    if (disjoint) detail::drop_overlapping_spans(combined.back());
   }
   return combined;
-}
-
-/// Members' lists of disjoint spans may overlap each other. Choices stay as they are.
-template <class Result>
-void drop_overlapping_spans(std::vector<Result>& results) {
-  if constexpr (std::is_same_v<Result, Answer>) {
-    for (Answer& answer : results) {
-      DisjointRanges listed;
-      std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.admit(span.bytes); });
-    }
-  }
 }
 
 /// The positions of the `count` highest dev scores, best first (Wang et al. 2021, section 4.3).

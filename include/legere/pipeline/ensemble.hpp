@@ -70,9 +70,7 @@ class Ensemble {
     std::vector<std::vector<Result>> results;
     results.reserve(members_.size());
     for (const Member& member : members_) results.push_back(member.predict(examples, options));
-    std::vector<Result> combined = combine_all(examples, results, average_);
-    if (options.disjoint) drop_overlapping_spans(combined);
-    return combined;
+    return combine_all(examples, results, average_, options.disjoint);
   }
 
   Metrics evaluate(std::span<const Example> examples, const PredictOptions& options = {}) const {

@@ -1,4 +1,4 @@
-// What the two tasks share: their lengths, errors that name the example, and the loop of prediction.
+// What the two tasks share: their options, their lengths, and the loop of prediction.
 #pragma once
 
 #include <algorithm>
