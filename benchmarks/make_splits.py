@@ -1,10 +1,13 @@
-"""Writes the splits on which the papers' tables are measured.
+"""Writes the splits on which the tables of docs/papers.md and docs/beyond.md are measured.
 
 task1_train.jsonl, task2_train.jsonl   ReCAM's trial sets, less the questions that they share with a dev set
 task1_dev.jsonl, task2_dev.jsonl       ReCAM's dev sets
 task1_flipped.jsonl                    150 of Task 1's; each fifth has a wrong label, and "flipped" in its id
-doc2dial_train.json                    the validation dialogues of nine documents in ten
-doc2dial_held_out.json                 the first dialogue of each tenth document
+task1_few.jsonl                        the first 180 of task1_train.jsonl
+bare_questions.jsonl                   all other questions of both training sets, without their passages
+doc2dial_train.json                    the validation dialogues of six documents in ten
+doc2dial_tune.json                     the first two of each seventh and eighth
+doc2dial_held_out.json                 the first two of each ninth and tenth
 """
 
 import argparse
@@ -34,10 +37,14 @@ def write_recam(data: Path, out: Path, passage_share: float, dev_questions: int 
     dev = {task: examples(task, "dev") for task in (1, 2)}
     # Each model is also scored on the other task, so it must have seen neither dev set.
     in_dev = {example["question"] for example in dev[1] + dev[2]}
+    train = {
+        task: [each for each in examples(task, "trial") if each["question"] not in in_dev] for task in dev
+    }
     for task in (1, 2):
-        unseen = [example for example in examples(task, "trial") if example["question"] not in in_dev]
-        write(f"task{task}_train.jsonl", unseen)
+        write(f"task{task}_train.jsonl", train[task])
         write(f"task{task}_dev.jsonl", dev[task][:dev_questions])
+    write("task1_few.jsonl", train[1][:180])
+    write("bare_questions.jsonl", [example | {"article": ""} for example in train[1][180:] + train[2]])
 
     noisy = examples(1, "trial")[:150]
     for i in range(0, len(noisy), 5):
@@ -48,11 +55,10 @@ def write_recam(data: Path, out: Path, passage_share: float, dev_questions: int 
 def write_doc2dial(data: Path, out: Path) -> None:
     domains = json.loads(read(data / "doc2dial/doc2dial_dial_validation.json.gz"))["dial_data"]
     documents = sorted((domain, name) for domain in domains for name in domains[domain])
-    splits: dict[str, dict[str, Any]] = {"train": {}, "held_out": {}}
+    splits: dict[str, dict[str, Any]] = {"train": {}, "tune": {}, "held_out": {}}
     for i, (domain, name) in enumerate(documents):
-        dialogues = domains[domain][name]
-        split, dialogues = ("held_out", dialogues[:1]) if i % 10 == 0 else ("train", dialogues)
-        splits[split].setdefault(domain, {})[name] = dialogues
+        split = {6: "tune", 7: "tune", 8: "held_out", 9: "held_out"}.get(i % 10, "train")
+        splits[split].setdefault(domain, {})[name] = domains[domain][name][: None if split == "train" else 2]
     for split, dialogues in splits.items():
         (out / f"doc2dial_{split}.json").write_text(json.dumps({"dial_data": dialogues}))
 

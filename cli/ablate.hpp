@@ -26,7 +26,9 @@ struct Ablate {
   DataFlags data;
   std::filesystem::path out;
   int seeds = 3;
+  std::string tune_file;
   std::optional<int> ensemble;
+  std::vector<Average> averages;
   TrainFlags common;
   const CLI::App* parser = nullptr;
 
@@ -44,6 +46,8 @@ struct Ablate {
     add_repeated(command, "--dev", dev_files,
                  "Labelled data to score on; repeat it to score every model on each")
         ->required();
+    command.add_option("--tune", tune_file,
+                       "Other labelled data, on which runs choose their model and calibrate it");
     data.add_documents_to(command);
     data.add_offsets_to(command);
     command.add_option("--out", out, "The folder for the runs, table.md and table.csv")->required();
@@ -55,6 +59,11 @@ struct Ablate {
                     "Add the ensemble of this many rows: the best on the dev set in the place of their "
                     "--data, or else the first")
         ->check(whole_number_from(1));
+    add_named<Average>(command, "--average", average_names,
+                       "The ensemble's rule; repeat it for a row each (default: auto)",
+                       [this](Average average) { averages.push_back(average); })
+        ->trigger_on_parse()
+        ->needs("--ensemble");
     common.add_to(command);
     command.get_option("--keep")->default_str("last");
   }
@@ -64,6 +73,7 @@ struct Ablate {
     if (ensemble && std::cmp_greater(*ensemble, rows.size()))
       throw UsageError("--ensemble is larger than the number of rows");
     if (std::set(rows.begin(), rows.end()).size() < rows.size()) throw UsageError("a row is given twice");
+    if (ensemble && averages.empty()) averages = {Average::automatic};
     for (const std::string& row : rows) flags_of(row);
     ranks.on_first([&] { RunFolder::require_usable({out}); });
     data.data = train_files.front();
@@ -107,14 +117,20 @@ struct Ablate {
   template <class Example>
   static ResultsFor<Example> results_of(const TrainFlags& flags, const DataSet<Example>& dev,
                                         ProgressBar& bar) {
-    const std::string name = "predictions-" + Fingerprint::of(std::span(dev.examples)).substr(1) + ".jsonl";
+    std::string name = "predictions-" + Fingerprint::of(std::span(dev.examples)).substr(1);
+    if constexpr (task_of<Example> == Task::span)
+      name += "-" + Fingerprint::of_boundaries(dev.examples).substr(1);
+    constexpr int top_k = Calibration::rivals;  // For an ensemble to average.
     std::vector<ResultsFor<Example>> members;
     for (const std::string& member : members_of(flags.options.folder.path)) {
-      const std::filesystem::path file = RunFolder::own_part(member) / name;
+      const std::filesystem::path file = RunFolder::own_part(member) / (name + ".jsonl");
       if (!ranks.ask_first([&] { return std::filesystem::exists(file); })) {
         const auto pipeline = flags.reading.load<Example>(flags.reading.open<Example>(member, bar));
-        const auto results = pipeline.predict(dev.examples, {.on_progress = bar.callback(), .ranks = ranks});
-        ranks.on_first([&] { write_file(file, predictions_as_text(dev.examples, results)); });
+        const auto results =
+            pipeline.predict(dev.examples, {.top_k = top_k, .on_progress = bar.callback(), .ranks = ranks});
+        ranks.on_first([&] {
+          write_file(file, predictions_as_text(dev.examples, results, PredictionFormat::jsonl, top_k));
+        });
       }
       members.push_back(read_predictions(dev.examples, file));
     }
@@ -122,17 +138,20 @@ struct Ablate {
   }
 
   template <class Example>
-  Training<Example> training(const TrainFlags& flags, const DataSet<Example>& train,
+  Training<Example> training(TrainFlags flags, const DataSet<Example>& train, const DataSet<Example>& tune,
                              const DataSet<Example>& dev, ProgressBar& bar) const {
     static const DataSet<Example> none;
     const bool watches = flags.options.keep != FitOptions::Keep::last || flags.options.patience;
+    const bool calibrates = task_of<Example> == Task::span && flags.options.calibrate;
+    if (!tune_file.empty()) return {flags, data, train, watches || calibrates ? tune : none, bar};
+    flags.options.calibrate = false;  // Not on the set that scores it.
     return {flags, data, train, watches ? dev : none, bar};
   }
 
   template <class Example>
   Trained<Example> train_row(const std::string& row, const DataSet<Example>& train,
-                             const std::vector<DataSet<Example>>& devs, std::size_t own_dev,
-                             ProgressBar& bar) const {
+                             const DataSet<Example>& tune, const std::vector<DataSet<Example>>& devs,
+                             std::size_t own_dev, ProgressBar& bar) const {
     Trained<Example> trained{row, {}};
     TrainFlags flags = flags_of(row);
     for (int seed = 0; seed < seeds; ++seed) {
@@ -141,7 +160,7 @@ struct Ablate {
       flags.options.folder.path =
           out / folder_name(short_name(train.file, train_files)) / folder_name(row) / concat("seed-", seed);
       flags.options.folder.reuse = true;
-      trained.seconds += training(flags, train, devs[own_dev], bar).run().seconds / seeds;
+      trained.seconds += training(flags, train, tune, devs[own_dev], bar).run().seconds / seeds;
       auto& results = trained.results.emplace_back();
       for (const DataSet<Example>& dev : devs) results.push_back(results_of(flags, dev, bar));
     }
@@ -150,10 +169,13 @@ struct Ablate {
 
   /// For each seed, of that seed's runs.
   template <class Example>
-  Trained<Example> ensemble_row(const std::vector<Trained<Example>>& trained,
+  Trained<Example> ensemble_row(std::span<const Trained<Example>> trained, Average average,
                                 const std::vector<DataSet<Example>>& devs, std::size_t own_dev) const {
     Trained<Example> joint{
-        concat("ensemble of ", std::cmp_less(*ensemble, trained.size()) ? "the best " : "all ", *ensemble),
+        concat("ensemble of ", std::cmp_less(*ensemble, trained.size()) ? "the best " : "all ", *ensemble,
+               average == Average::automatic
+                   ? ""
+                   : concat(" by ", average_names.at(static_cast<std::size_t>(average)))),
         {}};
     for (int seed = 0; seed < seeds; ++seed) {
       std::vector<double> scores;
@@ -167,7 +189,7 @@ struct Ablate {
         std::vector<ResultsFor<Example>> members;
         members.reserve(chosen.size());
         for (const std::size_t row : chosen) members.push_back(trained[row].results[seed][dev]);
-        results.push_back(combine_all(devs[dev].examples, members));
+        results.push_back(combine_all(devs[dev].examples, members, average));
       }
     }
     return joint;
@@ -179,8 +201,14 @@ struct Ablate {
     std::vector<AblationTable::Row> lines;
     for (const auto& row : trained) {
       lines.push_back({row.name, {}, row.seconds});
-      for (const auto& seed : row.results)
-        lines.back().runs.push_back(PipelineFor<Example>::score(set.examples, seed[dev]).measures());
+      for (const auto& seed : row.results) {
+        const auto metrics = PipelineFor<Example>::score(set.examples, seed[dev]);
+        lines.back().runs.push_back(metrics.measures());
+        if constexpr (task_of<Example> == Task::span) {
+          std::optional<double>& mean = lines.back().calibration_error;
+          mean = mean.value_or(0) + *metrics.calibration_error / row.results.size();
+        }
+      }
     }
     return lines;
   }
@@ -193,6 +221,8 @@ struct Ablate {
     for (const std::string& file : std::span(train_files).subspan(1))
       trains.push_back(data.read_labelled<Example>(file));
     for (const std::string& file : dev_files) devs.push_back(data.read_labelled<Example>(file));
+    const DataSet<Example> tune = data.read_labelled<Example>(tune_file);
+    for (const Average average : averages) as_usage([&] { require_rule(task_of<Example>, average); });
     // A mistake in the last row, or the last file, must not wait for the runs before it.
     for (const std::string& row : rows) {
       for (std::size_t i = 0; i < std::max(trains.size(), devs.size()); ++i)
@@ -204,9 +234,12 @@ struct Ablate {
     for (std::size_t i = 0; i < trains.size(); ++i) {
       const std::size_t own_dev = i < devs.size() ? i : 0;
       std::vector<Trained<Example>> trained;
-      trained.reserve(rows.size() + 1);
-      for (const std::string& row : rows) trained.push_back(train_row(row, trains[i], devs, own_dev, bar));
-      if (ensemble) trained.push_back(ensemble_row(trained, devs, own_dev));
+      trained.reserve(rows.size() + averages.size());
+      for (const std::string& row : rows)
+        trained.push_back(train_row(row, trains[i], tune, devs, own_dev, bar));
+      for (const Average average : averages)
+        trained.push_back(
+            ensemble_row<Example>(std::span(trained).first(rows.size()), average, devs, own_dev));
       for (std::size_t dev = 0; dev < devs.size(); ++dev)
         table.add(short_name(trains[i].file, train_files), short_name(devs[dev].file, dev_files),
                   scored(trained, devs[dev], dev));

@@ -6,26 +6,32 @@
 #include <vector>
 
 #include "legere/data/comparison.hpp"
+#include "legere/report/markup.hpp"
 #include "terminal.hpp"
 
 namespace legere::cli {
+
+using markup::in_csv;
 
 class AblationTable {
  public:
   struct Row {
     std::string name;
-    std::vector<std::vector<Measure>> runs;  ///< For each seed, its measures.
-    double seconds = 0;                      ///< Of training, for one seed.
+    std::vector<std::vector<Measure>> runs;     ///< For each seed, its measures.
+    double seconds = 0;                         ///< Of training, for one seed.
+    std::optional<double> calibration_error{};  ///< For span; the mean over the seeds.
   };
 
   /// The first row is the baseline.
   void add(const std::string& train, const std::string& dev, const std::vector<Row>& rows) {
     const std::vector<Measure>& measures = rows.front().runs.front();
-    markdown_ += concat("Trained on ", in_markdown(train), ", and scored on the ",
-                        measures.front().each.size(), " questions of ", in_markdown(dev), ":\n\n",
-                        "| Row | Measure | Score | 95 % interval | Deviation over seeds | Against the first "
-                        "row | p | Training |\n",
-                        "|---|---|--:|--:|--:|---|--:|--:|\n");
+    markdown_ +=
+        concat("Trained on ", in_markdown(train), ", and scored on the ", measures.front().each.size(),
+               " questions of ", in_markdown(dev), ":\n\n",
+               "| Row | Measure | Score | 95 % interval | Deviation over seeds | Against the first "
+               "row | p | Training |",
+               rows.front().calibration_error ? " Calibration error |" : "",
+               "\n|---|---|--:|--:|--:|---|--:|--:|", rows.front().calibration_error ? "--:|\n" : "\n");
     for (std::size_t measure = 0; measure < measures.size(); ++measure) {
       const SeedAverage baseline = average(rows.front(), measure);
       for (const Row& row : rows) {
@@ -65,14 +71,6 @@ class AblationTable {
     return escaped;
   }
 
-  /// A spreadsheet would run a cell that starts as a formula does, and a row of flags starts with a minus.
-  static std::string in_csv(const std::string& text) {
-    const std::string line = one_line(text);
-    std::string cell = trim(line).find_first_of("=+-@") == 0 ? "\"'" : "\"";
-    for (const char c : line) cell.append(c == '"' ? 2 : 1, c);
-    return cell + '"';
-  }
-
   void add_markdown(const Row& row, const SeedAverage& own, const std::optional<Difference>& difference) {
     const Measure& mean = own.mean;
     markdown_ +=
@@ -80,7 +78,8 @@ class AblationTable {
                decimals(mean.interval.low, 1), " to ", decimals(mean.interval.high, 1), " | ",
                own.seeds > 1 ? decimals(own.deviation, 2) : "", " | ",
                difference ? signed_points(difference->points) + (difference->is_noise ? ", noise" : "") : "",
-               " | ", difference ? decimals(difference->p, 3) : "", " | ", duration(row.seconds), " |\n");
+               " | ", difference ? decimals(difference->p, 3) : "", " | ", duration(row.seconds),
+               row.calibration_error ? " | " + decimals(*row.calibration_error, 3) : "", " |\n");
   }
 
   void add_csv(const Row& row, const SeedAverage& own, const std::optional<Difference>& difference) {
@@ -91,12 +90,14 @@ class AblationTable {
                    difference ? concat(decimals(difference->points, 4), ",", decimals(difference->p, 4),
                                        difference->is_noise ? ",yes" : ",no")
                               : ",,",
-                   ",", decimals(row.seconds, 1), "\n");
+                   ",", decimals(row.seconds, 1), ",",
+                   row.calibration_error ? decimals(*row.calibration_error, 4) : "", "\n");
   }
 
   std::string markdown_;
   std::string csv_ =
-      "train,dev,row,measure,questions,seeds,score,low,high,seed_deviation,difference,p,noise,seconds\n";
+      "train,dev,row,measure,questions,seeds,score,low,high,seed_deviation,difference,p,noise,seconds,"
+      "calibration_error\n";
 };
 
 }  // namespace legere::cli

@@ -9,11 +9,11 @@ namespace legere::cli {
 
 struct Ask {
   static constexpr const char* name = "ask";
-  static constexpr const char* summary = "Answer one question from a passage";
+  static constexpr const char* summary = "Answer one question from a passage, or from the best of several";
   static constexpr const char* usual_model = "deepset/roberta-base-squad2";
 
   Predictor predictor;
-  std::string context;
+  std::vector<std::string> contexts;
   std::string question;
   PredictOptions options;
   bool json = false;
@@ -21,7 +21,9 @@ struct Ask {
   void add_to(CLI::App& command) {
     predictor.models = {usual_model};
     command.add_option("question", question, "The question")->required();
-    command.add_option("--context", context, "A text file with the passage; - is standard input")->required();
+    add_repeated(command, "--context", contexts,
+                 "A text file with the passage; - is standard input. Repeat it to search several.")
+        ->required();
     add_top_k(command, options);
     command.add_flag("--json", json, "Print a prediction line");
     predictor.add_to(command);
@@ -31,7 +33,9 @@ struct Ask {
     // It was trained on SQuAD 2.0, and so knows when a passage is silent.
     if (predictor.models == std::vector<std::string>{usual_model} && predictor.flags.no_answer.empty())
       predictor.flags.no_answer = "on";
-    const SpanExample example{.question = question, .context = read_text(context)};
+    SpanExample example{.question = question, .context = read_text(contexts.front())};
+    for (const std::string& file : std::span(contexts).subspan(1))
+      example.other_documents.push_back({read_text(file)});
     const Answer answer =
         predictor.predict(DataSet<SpanExample>{.examples = {example}}, {}, bar, options).front();
     if (json) {
@@ -39,8 +43,9 @@ struct Ask {
       return;
     }
     if (answer.found()) {
-      std::cout << one_line(answer.text) << "\n\n  " << in_passage(example.context, answer.bytes)
-                << "\n\ncharacters " << answer.start << " to " << answer.end << ", ";
+      std::cout << one_line(answer.text) << "\n\n  "
+                << in_passage(document_of(example, answer.document), answer.bytes) << "\n\n"
+                << source(answer, ", ") << "characters " << answer.start << " to " << answer.end << ", ";
     } else {
       std::cout << "No answer in the passage.\n\n";
     }
@@ -48,10 +53,14 @@ struct Ask {
     if (options.top_k == 1) return;
     std::cout << '\n';
     for (const Candidate& span : answer.spans)
-      std::cout << decimals(span.confidence, 2) << "  " << one_line(span.text) << '\n';
+      std::cout << decimals(span.confidence, 2) << "  " << source(span, ": ") << one_line(span.text) << '\n';
   }
 
  private:
+  std::string source(const Candidate& span, const char* after) const {
+    return contexts.size() > 1 ? one_line(contexts[span.document]) + after : "";
+  }
+
   static std::string in_passage(std::string_view text, TextRange answer) {
     constexpr std::size_t margin = 100;
     TextRange shown{answer.begin - std::min(answer.begin, margin),

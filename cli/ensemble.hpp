@@ -51,7 +51,8 @@ struct Combine {
         std::vector<ResultsFor<Example>> results;
         for (const std::size_t member : ensemble.choose<Example>(files, data, bar, read_dev))
           results.push_back(read_predictions(set.examples, files[member]));
-        return combine_all(set.examples, results, ensemble.average, output.options.disjoint);
+        return combine_all(set.examples, results, ensemble.average, output.options.disjoint,
+                           output.options.top_k);
       }));
     });
   }

@@ -35,13 +35,29 @@ struct Eval {
       throw UsageError("eval needs --model or --predictions");
     data.visit([&](const auto& set) {
       naming_file(set.file, [&] { require_labels(set.examples); });
-      print(predictions.empty() || !baseline.empty() ? score_all(set, bar) : score_those_predicted(set, bar));
+      OrderedJson figures =
+          predictions.empty() || !baseline.empty() ? score_all(set, bar) : score_those_predicted(set, bar);
+      if (!predictions.empty()) measure_calibration(set);
+      if (calibration_error_) figures["calibration_error"] = *calibration_error_;
+      print(figures);
     });
   }
 
  private:
   static std::size_t decision_of(const Choice& choice) { return choice.index; }
   static std::string decision_of(const Answer& answer) { return answer.text; }
+
+  static void measure_calibration(const DataSet<ClozeExample>& /*has none*/) {}
+
+  void measure_calibration(const DataSet<SpanExample>& set) {
+    if (!std::filesystem::is_regular_file(predictions)) return;  // A pipe has been read already.
+    try {
+      calibration_error_ =
+          AnySpanPipeline::score(set.examples, read_predictions(set.examples, predictions)).calibration_error;
+    } catch (const Error&) {
+      return;  // A submission, or a part of the lines, lacks a confidence for each example.
+    }
+  }
 
   template <class Metrics>
   static OrderedJson figures_of(const Metrics& metrics) {
@@ -61,8 +77,10 @@ struct Eval {
       may_abstain = may_abstain || settings.value("no_answer", false);
     };
     decltype(read_decisions(set.examples, predictions)) decisions;
-    for (const auto& result : predictor.predict(set, data, bar)) decisions.push_back(decision_of(result));
+    const ResultsFor<Example> results = predictor.predict(set, data, bar);
+    for (const auto& result : results) decisions.push_back(decision_of(result));
     if constexpr (task_of<Example> == Task::span) {
+      calibration_error_ = AnySpanPipeline::score(set.examples, results).calibration_error;
       if (const std::size_t count = detail::count_unanswerable(set.examples); count > 0 && !may_abstain) {
         bar.say(concat("note: ", count, " of ", set.examples.size(),
                        " questions have no answer, but the model may not abstain; --no-answer on lets it"));
@@ -122,7 +140,10 @@ struct Eval {
     }
     if (!baseline.empty())
       std::cout << "differing " << decimals(figures["differing"], 2) << " % of the answers\n";
+    if (calibration_error_) std::cout << "calibration error " << decimals(*calibration_error_, 3) << '\n';
   }
+
+  std::optional<double> calibration_error_;
 };
 
 }  // namespace legere::cli

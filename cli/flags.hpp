@@ -33,17 +33,28 @@ inline CLI::Validator whole_number_from(int least) {
   return CLI::Range(least, std::numeric_limits<int>::max()).description("");
 }
 
-/// `names` are those of the enumerators, in their order.
+/// A flag with one of `choices`, which are the names of the enumerators in their order.
+template <class Enum, class Names, class Store>
+CLI::Option* add_named(CLI::App& command, const std::string& flag, const Names& choices,
+                       const std::string& help, const Store& store) {
+  const std::vector<std::string> names(choices.begin(), choices.end());
+  const auto set = [store, names](const std::string& name) {
+    store(static_cast<Enum>(std::ranges::find(names, name) - names.begin()));
+  };
+  return command.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(names));
+}
+
 template <class Enum, class Names>
 CLI::Option* add_choice(CLI::App& command, const std::string& flag, Enum& value, const Names& choices,
                         const std::string& help) {
-  const std::vector<std::string> names(choices.begin(), choices.end());
-  const auto set = [&value, names](const std::string& name) {
-    value = static_cast<Enum>(std::ranges::find(names, name) - names.begin());
-  };
-  return command.add_option_function<std::string>(flag, set, help)
-      ->check(CLI::IsMember(names))
-      ->default_str(names[static_cast<int>(value)]);
+  return add_named<Enum>(command, flag, choices, help, [&value](Enum chosen) { value = chosen; })
+      ->default_str(choices.at(static_cast<std::size_t>(value)));
+}
+
+template <class Enum, class Names>
+CLI::Option* add_choice(CLI::App& command, const std::string& flag, std::optional<Enum>& value,
+                        const Names& choices, const std::string& help) {
+  return add_named<Enum>(command, flag, choices, help, [&value](Enum chosen) { value = chosen; });
 }
 
 /// A flag that may be given again, with one value each time.

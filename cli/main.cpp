@@ -9,12 +9,14 @@
 #include "ablate.hpp"
 #include "ask.hpp"
 #include "augment.hpp"
+#include "calibrate.hpp"
 #include "check.hpp"
 #include "choose.hpp"
 #include "ensemble.hpp"
 #include "eval.hpp"
 #include "info.hpp"
 #include "predict.hpp"
+#include "report.hpp"
 #include "tokenize.hpp"
 #include "train.hpp"
 
@@ -42,7 +44,9 @@ int run(int argc, char** argv) {
                "legere");
   app.set_version_flag("--version", LEGERE_VERSION);
   app.require_subcommand(0, 1);
-  std::tuple<Ask, Choose, Predict, Eval, Combine, Check, Train, Ablate, Augment, Tokenize, Info> commands;
+  std::tuple<Ask, Choose, Predict, Eval, Combine, Check, Train, Calibrate, Ablate, WriteReport, Augment,
+             Tokenize, Info>
+      commands;
   std::apply([&](auto&... command) { (add_command(app, command), ...); }, commands);
   try {
     join_cluster();

@@ -43,8 +43,8 @@ struct EnsembleFlags {
 
   void add_to(CLI::App& command) {
     const char* group = "Ensemble";
-    add_choice(command, "--average", average, std::array{"auto", "logits", "probabilities"},
-               "For cloze; auto is logits if all members have one head")
+    add_choice(command, "--average", average, average_names,
+               "auto is, for cloze, logits if all members have one head; for span, the most confident")
         ->group(group);
     CLI::Option* count =
         command.add_option("--best", best, "Use only this many members: those that score highest on --dev");
@@ -57,6 +57,7 @@ struct EnsembleFlags {
   template <class Example, class Predict>
   std::vector<std::size_t> choose(const std::vector<std::string>& members, const DataFlags& data,
                                   ProgressBar& bar, const Predict& predict) const {
+    as_usage([&] { require_rule(task_of<Example>, average); });
     std::vector<std::size_t> all(members.size());
     std::iota(all.begin(), all.end(), 0);
     if (!best) return all;

@@ -71,14 +71,13 @@ struct ModelFlags {
   std::optional<int> max_answer_length;
   std::string no_answer;
   std::string whole_words;
+  std::optional<Boundaries> boundaries;
   PolicyFlags policies;
   bool ignores_saved_lengths = false;
 
   void add_to(CLI::App& command) {
-    const auto add = [&](auto&&... arguments) {
-      return command.add_option(arguments...)
-          ->group("Reading (a model that legere saved brings its own defaults)");
-    };
+    const char* group = "Reading (a model that legere saved brings its own defaults)";
+    const auto add = [&](auto&&... arguments) { return command.add_option(arguments...)->group(group); };
     std::vector<std::string> heads = ClozeHeads::names();
     heads.emplace_back(Span::name);
     add("--head", head, "Default: the checkpoint's own for the task")->check(CLI::IsMember(heads));
@@ -95,6 +94,9 @@ struct ModelFlags {
         ->check(CLI::IsMember({"on", "off"}));
     add("--whole-words", whole_words, "Whether spans keep to word boundaries (default: on)")
         ->check(CLI::IsMember({"on", "off"}));
+    add_choice(command, "--boundaries", boundaries, boundaries_names,
+               "What spans are made of (default: the data's own boundaries, where it has any)")
+        ->group(group);
     device.add_to(command);
   }
 
@@ -115,7 +117,8 @@ struct ModelFlags {
     const nn::Architecture architecture = AutoEncoder::describe(checkpoint.config);
     const auto chosen_head = [&] {
       if constexpr (task == Task::span) {
-        return AnySpanHead::of(Span{max_answer_length, on_or_off(no_answer), on_or_off(whole_words)});
+        return AnySpanHead::of(
+            Span{max_answer_length, on_or_off(no_answer), on_or_off(whole_words), boundaries});
       } else {
         return *ClozeHeads::find(head.empty() ? own_cloze_head(checkpoint).name : head, policies);
       }

@@ -56,10 +56,9 @@ class OpenModels {
 
   ResultsFor<Example> predict(const DataSet<Example>& set, const PredictOptions& options) {
     if (chosen_.size() == 1) return run(chosen_.front(), set, options);
-    std::vector<ResultsFor<Example>> results;
-    results.reserve(chosen_.size());
-    for (const std::size_t member : chosen_) results.push_back(run(member, set, options));
-    return combine_all(set.examples, results, predictor_->ensemble.average, options.disjoint);
+    return predict_together(
+        set.examples, chosen_.size(), predictor_->ensemble.average, options,
+        [&](std::size_t i, const PredictOptions& own) { return run(chosen_[i], set, own); });
   }
 
  private:

@@ -22,7 +22,8 @@ inline const std::map<std::string, std::string>& recipes() {
       // Bachina et al. 2021, section 5, and where that is silent the shared task's baseline.
       {"dialdoc",
        "--head span --long-input sliding-window --learning-rate 3e-5 --batch-size 16 --epochs 5 "
-       "--max-answer-length 50 --no-answer off --keep least-loss --dev-every 2000"}};
+       "--max-answer-length 50 --no-answer off --keep least-loss --dev-every 2000 --boundaries none "
+       "--calibrate off"}};
   return all;
 }
 

@@ -1,4 +1,4 @@
-// Writing for a person: progress bars on standard error, and users' text made safe for a terminal.
+// Writing for a person: progress bars on standard error.
 #pragma once
 
 #include <sys/ioctl.h>
@@ -17,12 +17,12 @@
 #include "cluster.hpp"
 #include "legere/core/error.hpp"
 #include "legere/core/progress.hpp"
+#include "legere/report/markup.hpp"
 
 namespace legere::cli {
 
-inline std::string decimals(double value, int places) {
-  return concat(std::fixed, std::setprecision(places), value);
-}
+using markup::decimals;
+using markup::one_line;
 
 inline std::string signed_points(double value) {
   return concat(std::showpos, std::fixed, std::setprecision(2), value);
@@ -32,20 +32,6 @@ inline std::string duration(double seconds) {
   const auto whole = static_cast<long>(std::lround(seconds));
   if (whole >= 3600) return concat(whole / 3600, " h ", whole % 3600 / 60, " min");
   return whole >= 60 ? concat(whole / 60, " min ", whole % 60, " s") : concat(whole, " s");
-}
-
-/// Control characters become spaces, so that a text stays on its line and cannot steer the terminal.
-inline std::string one_line(std::string_view text) {
-  std::string line;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const auto byte = static_cast<unsigned char>(text[at]);
-    // U+0080 to U+009F are controls too.
-    const bool two_byte_control =
-        byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
-    line += byte < 0x20 || byte == 0x7F || two_byte_control ? ' ' : text[at];
-    if (two_byte_control) ++at;
-  }
-  return line;
 }
 
 /// On a terminal, a bar that redraws itself. In a log, a line every half minute.

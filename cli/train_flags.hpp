@@ -53,6 +53,9 @@ struct TrainFlags {
                "Which of the models scored on --dev is the result")
         ->group(group);
     add("--patience", options.patience, "Stop after this many dev scores in a row that are no better");
+    add_choice(command, "--calibrate", options.calibrate, std::array{"off", "on"},
+               "For span: whether to fit the confidence and the no-answer threshold on --dev")
+        ->group(group);
     add("--save-every", options.folder.save_every, "Steps between saves (default: about five minutes)");
     add("--memory", options.memory, "The most memory to use, in GB (default: what is free)");
   }

@@ -3772,6 +3772,7 @@ T value_or(const Json& object, const std::string& key, T fallback) {
 #include <memory>
 #include <optional>
 #include <ostream>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -3829,6 +3830,7 @@ struct ClozeExample {
   SharedText context{};
   std::vector<std::string> options{};
   std::optional<std::size_t> label{};  ///< The right option, from 0.
+  std::string domain{};                ///< A name by which a report groups examples.
 
   friend bool operator==(const ClozeExample&, const ClozeExample&) = default;
 };
@@ -3847,6 +3849,14 @@ struct Turn {
   friend bool operator==(const Turn&, const Turn&) = default;
 };
 
+/// A further passage in which to seek an answer. The fields are as `context` and `boundaries` below.
+struct Document {
+  SharedText text{};
+  std::vector<TextRange> boundaries{};
+
+  friend bool operator==(const Document&, const Document&) = default;
+};
+
 struct SpanExample {
   std::string id{};
   std::string question{};
@@ -3854,9 +3864,42 @@ struct SpanExample {
   std::optional<std::vector<GoldAnswer>> answers{};  ///< Absent: unlabelled. Empty: unanswerable.
   /// Oldest turn first. A `question` beside it is the user's next turn.
   std::vector<Turn> dialogue{};
+  /// Pieces of `context`, in code points. An answer starts where one starts, and ends where one ends.
+  std::vector<TextRange> boundaries{};
+  std::vector<Document> other_documents{};  ///< Searched too. Gold answers stand in `context`.
+  std::string domain{};                     ///< A name by which a report groups examples.
 
   friend bool operator==(const SpanExample&, const SpanExample&) = default;
 };
+
+inline std::size_t count_documents(const ClozeExample& /*has one*/) { return 1; }
+inline std::size_t count_documents(const SpanExample& example) { return 1 + example.other_documents.size(); }
+inline const SharedText& document_of(const ClozeExample& example, std::size_t /*0*/) {
+  return example.context;
+}
+
+/// Document 0 is `context`.
+inline const SharedText& document_of(const SpanExample& example, std::size_t number) {
+  require(number < count_documents(example), "there is no document ", number);
+  return number == 0 ? example.context : example.other_documents[number - 1].text;
+}
+
+/// The bytes of its question and documents, as a measure of the work that it takes.
+template <class Example>
+std::size_t text_size(const Example& example) {
+  std::size_t bytes = example.question.size();
+  for (std::size_t i = 0; i < count_documents(example); ++i) bytes += document_of(example, i).size();
+  return bytes;
+}
+
+/// Throws unless each range, in code points, lies in the text.
+inline void require_within(std::string_view text, std::span<const TextRange> boundaries) {
+  const std::size_t length = boundaries.empty() ? 0 : count_code_points(text);
+  for (const auto [begin, end] : boundaries) {
+    require(begin <= end && end <= length, "the boundaries [", begin, ", ", end,
+            "] are not a piece of a text of ", length, " characters");
+  }
+}
 
 }  // namespace legere
 #endif  // LEGERE_DATA_EXAMPLES_HPP
@@ -5803,10 +5846,12 @@ inline std::vector<std::string> answer_words(std::string_view answer) {
 // Accuracy, exact match and F1 in percent, as the official scorers give them, with 95 % intervals.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <iterator>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -5845,6 +5890,7 @@ struct SpanMetrics {
   std::size_t unanswerable = 0;      ///< Examples whose label is "no answer".
   std::vector<double> exact_each{};  ///< For each example, from 0 to 1.
   std::vector<double> f1_each{};
+  std::optional<double> calibration_error{};  ///< From 0 to 1, where the answers came with confidences.
 
   std::vector<Measure> measures() const {
     return {{"exact", exact, exact_interval, exact_each}, {"f1", f1, f1_interval, f1_each}};
@@ -5922,6 +5968,19 @@ inline SpanMetrics score_answers(std::span<const SpanExample> examples, std::spa
 }
 
 }  // namespace detail
+
+/// The expected calibration error: the gap between mean confidence and the share that is `right`, averaged
+/// over ten bins of equal width, each weighed by its number of answers.
+inline double calibration_error(std::span<const double> confidences, std::span<const double> right) {
+  require(confidences.size() == right.size(), confidences.size(), " confidences for ", right.size(),
+          " answers");
+  std::array<double, 10> gaps{};
+  for (std::size_t i = 0; i < right.size(); ++i)
+    gaps.at(static_cast<std::size_t>(std::clamp(confidences[i] * 10, 0.0, 9.0))) += confidences[i] - right[i];
+  double error = 0;
+  for (const double gap : gaps) error += std::abs(gap) / right.size();
+  return error;
+}
 
 /// Throws unless there are examples and all have labels. Lets a caller refuse before a long prediction.
 inline void require_labels(std::span<const ClozeExample> examples) {
@@ -6243,7 +6302,8 @@ auto read_decisions(const std::vector<Example>& examples, const std::filesystem:
 // Doc2Dial 1.0.1 (Feng et al. 2020) as span examples, by the rules of the DialDoc 2021 shared task.
 //
 // A user turn that an agent turn follows is one example. Its question is the dialogue so far, newest turn
-// first; its answer runs from the first to the last span that the agent's turn refers to.
+// first; its answer runs from the first to the last span that the agent's turn refers to. The document's
+// spans are the example's boundaries.
 
 #include <algorithm>
 #include <cstddef>
@@ -6276,7 +6336,7 @@ class Doc2Dial {
       each_document(slice, "doc_data", [&](const Key& key, const JsonSlice& entry) {
         const Json document = entry.parse();
         reading_at(concat(entry.where(), ": document ", in_quotes(key.second)),
-                   [&] { documents_[key] = read_document(document); });
+                   [&] { documents_[key] = read_document(document, key.first); });
       });
     });
     require(!documents_.empty(), name_, ": holds no documents");
@@ -6302,9 +6362,9 @@ class Doc2Dial {
  private:
   using Key = std::pair<std::string, std::string>;  // Domain and document id.
 
-  struct Document {
-    SharedText text{};
-    std::unordered_map<std::string, TextRange> spans{};  // In code points.
+  struct Source : Document {
+    std::unordered_map<std::string, TextRange> spans{};  // The boundaries, by their ids.
+    std::string domain{};
   };
 
   template <class Visit>
@@ -6318,19 +6378,21 @@ class Doc2Dial {
     });
   }
 
-  static Document read_document(const Json& record) {
-    Document document{.text = text_field(record, {"doc_text"})};
+  static Source read_document(const Json& record, const std::string& domain) {
+    Source document{{text_field(record, {"doc_text"})}, {}, domain};
     const std::size_t length = count_code_points(document.text);
     for (const auto& span : required_field(record, {"spans"}).items()) {
       const TextRange range{as_index(required_field(span.value(), {"start_sp"}), "start_sp"),
                             as_index(required_field(span.value(), {"end_sp"}), "end_sp")};
       require(range.begin <= range.end && range.end <= length, "span ", span.key(), " is outside the text");
       document.spans[span.key()] = range;
+      document.boundaries.push_back(range);
     }
+    std::ranges::sort(document.boundaries);
     return document;
   }
 
-  static std::vector<GoldAnswer> grounding(const Json& references, const Document& document) {
+  static std::vector<GoldAnswer> grounding(const Json& references, const Source& document) {
     if (references.empty()) return {};
     TextRange range{std::string::npos, 0};
     for (const Json& reference : references) {
@@ -6343,7 +6405,7 @@ class Doc2Dial {
     return {{std::string(rest.substr(0, byte_after_code_points(rest, range.size()))), range.begin}};
   }
 
-  static void read_turns(const std::string& id, const Json& list, const Document& document,
+  static void read_turns(const std::string& id, const Json& list, const Source& document,
                          std::vector<SpanExample>& examples) {
     const std::span<const Json> turns = list.get_ref<const Json::array_t&>();
     const std::vector<Turn> said = read_dialogue(list);
@@ -6352,7 +6414,9 @@ class Doc2Dial {
       return examples.emplace_back(
           SpanExample{.id = id + "_" + as_id(required_field(turns[turn], {"turn_id"})),
                       .question = dialogue_as_question(std::span(said).first(turn + 1)).text,
-                      .context = document.text});
+                      .context = document.text,
+                      .boundaries = document.boundaries,
+                      .domain = document.domain});
     };
     for (std::size_t turn = 0; turn < turns.size(); ++turn) {
       if (role(turn) != "user" && role(turn) != "agent") {
@@ -6373,7 +6437,7 @@ class Doc2Dial {
   }
 
   std::string name_;
-  std::map<Key, Document> documents_;
+  std::map<Key, Source> documents_;
 };
 
 }  // namespace legere::detail
@@ -6493,6 +6557,8 @@ inline Json parse_literal(std::string_view text, std::string_view source) {
 
 namespace legere::detail {
 
+inline constexpr std::initializer_list<const char*> passage_names{"context", "article", "passage"};
+
 /// "Answer Start" is answer_start.
 inline std::string plain_name(std::string_view name) {
   std::string plain(trim(name));
@@ -6517,14 +6583,13 @@ inline Json with_plain_names(const Json& record) {
 
 /// Every cell of a table is text. An empty one is a field left out, unless an empty text has a meaning.
 inline Json record_of_row(const Json& row) {
-  static const std::set<std::string_view> passages{"context", "article", "passage"};
   static const std::set<std::string_view> answers{"answer", "answer_text", "answers", "answers.text"};
   static const std::set<std::string_view> lists{
-      "options",          "answers", "answer_start", "answers.text", "answers.answer_start",
-      "detected_answers", "dialogue"};
+      "options",          "answers",  "answer_start", "answers.text", "answers.answer_start",
+      "detected_answers", "dialogue", "boundaries",   "contexts"};
   Json record = with_plain_names(row);
   for (const auto& [name, value] : record.items()) {
-    if (passages.contains(name)) continue;  // Offsets count its spaces.
+    if (std::ranges::count(passage_names, std::string_view(name)) > 0) continue;  // Offsets count its spaces.
     const std::string cell(trim(value.get_ref<const std::string&>()));
     if (lists.contains(name) && opens_as_json(cell)) {
       value = parse_literal(cell, in_quotes(name));
@@ -6541,7 +6606,7 @@ inline Json record_of_row(const Json& row) {
     const Json* value = find_field(record, {name});
     return value != nullptr && (!value->is_string() || !value->get_ref<const std::string&>().empty());
   };
-  require(std::ranges::any_of(std::array{"question", "dialogue", "context", "article", "passage"}, is_filled),
+  require(is_filled("question") || is_filled("dialogue") || std::ranges::any_of(passage_names, is_filled),
           "the row has neither a question nor a passage; delete it if it holds totals or notes");
   return record;
 }
@@ -6622,7 +6687,8 @@ inline std::optional<std::size_t> read_label(const Json& record, std::size_t opt
 // ==== legere/data/squad.hpp
 #ifndef LEGERE_DATA_SQUAD_HPP
 #define LEGERE_DATA_SQUAD_HPP
-// The gold answers of one question, as SQuAD, Hugging Face's exports of it and MRQA write them.
+// The gold answers of one question, as SQuAD, Hugging Face's exports of it and MRQA write them, and
+// where its answers may lie.
 
 #include <algorithm>
 #include <cstddef>
@@ -6714,6 +6780,17 @@ inline std::optional<std::vector<GoldAnswer>> read_answers(const Json& record, s
   }
   // Said to be answerable, so an empty list withholds the answers and must not become "no answer".
   return answers.empty() ? std::nullopt : std::optional(answers);
+}
+
+/// "boundaries": [[start, end], ...]
+inline std::vector<TextRange> read_boundaries(const Json& record) {
+  if (find_field(record, {"boundaries"}) == nullptr) return {};
+  std::vector<TextRange> boundaries;
+  for (const Json& pair : list_field(record, "boundaries")) {
+    require(pair.is_array() && pair.size() == 2, "\"boundaries\" should be a list of [start, end] pairs");
+    boundaries.push_back({as_index(pair[0], "boundaries"), as_index(pair[1], "boundaries")});
+  }
+  return boundaries;
 }
 
 }  // namespace legere::detail
@@ -6848,18 +6925,39 @@ class ExampleReader {
       const Json* turns = detail::find_field(record, {"dialogue"});
       const bool asks = turns == nullptr || detail::find_field(record, {"question"}) != nullptr;
       std::string question = asks ? detail::text_field(record, {"question"}) : "";
-      if (!context) context = passage(paragraph);
+      const bool lists_documents = !is_cloze &&
+                                   detail::find_field(paragraph, detail::passage_names) == nullptr &&
+                                   detail::find_field(record, {"contexts"}) != nullptr;
+      std::vector<Document> documents = lists_documents ? read_documents(record) : std::vector<Document>{};
+      if (!context || lists_documents)
+        context = lists_documents ? documents.front().text : passage(paragraph);
+      const Json* named = detail::find_field(record, {"domain", "subset"});
+      const std::string domain = named != nullptr && named->is_string() ? named->get<std::string>() : "";
       if (is_cloze) {
         std::vector<std::string> options = detail::read_options(record);
         const std::optional<std::size_t> label = detail::read_label(record, options.size());
-        cloze_.push_back({id, std::move(question), *context, std::move(options), label});
+        cloze_.push_back({id, std::move(question), *context, std::move(options), label, domain});
         return;
       }
       SpanExample example{id, std::move(question), *context, detail::read_answers(record, *context)};
       if (!asks || (turns != nullptr && detail::is_dialogue(*turns)))
         example.dialogue = detail::read_dialogue(detail::list_field(record, "dialogue"));
+      example.boundaries = lists_documents ? documents.front().boundaries : detail::read_boundaries(record);
+      if (lists_documents) example.other_documents.assign(documents.begin() + 1, documents.end());
+      example.domain = domain;
       span_.push_back(std::move(example));
     });
+  }
+
+  /// "contexts" lists texts, or records with a passage and its boundaries.
+  std::vector<Document> read_documents(const Json& record) {
+    std::vector<Document> documents;
+    for (const Json& entry : detail::list_field(record, "contexts")) {
+      documents.push_back(entry.is_object() ? Document{passage(entry), detail::read_boundaries(entry)}
+                                            : Document{shared(detail::as_text(entry, "contexts"))});
+    }
+    require(!documents.empty(), "\"contexts\" is empty");
+    return documents;
   }
 
   void require_one_task(bool is_cloze) {
@@ -6868,10 +6966,8 @@ class ExampleReader {
   }
 
   /// Flat files repeat a passage for each of its questions; it is kept once.
-  SharedText passage(const Json& record) {
-    const SharedText text = detail::text_field(record, {"context", "article", "passage"});
-    return passages_.try_emplace(text.view(), text).first->second;
-  }
+  SharedText shared(const SharedText& text) { return passages_.try_emplace(text.view(), text).first->second; }
+  SharedText passage(const Json& record) { return shared(detail::text_field(record, detail::passage_names)); }
 
   detail::TextReader text_;
   std::filesystem::path documents_;
@@ -7832,6 +7928,12 @@ struct RowLayout {
   Tensor identities{};  ///< int32 [1, rows]; see DropoutMask.
 };
 
+/// For each segment of queries, the tokens that it attends to. A token may stand in several segments.
+struct KeyRows {
+  Segments segments{};
+  Tensor rows{};  ///< int32 [1, keys]
+};
+
 /// A batch on the device. Tokens are packed, never padded: the sequences lie one after another.
 struct Batch {
   Tensor ids{};        ///< int32 [1, tokens], as are the next two.
@@ -7846,6 +7948,10 @@ struct Batch {
   Tensor across_rows{};  ///< int32; the read rows, ordered so that a token's k windows are neighbours.
   RowLayout across{};    ///< Those rows, in r segments of k.
   RowLayout fused{};     ///< One segment of r rows.
+
+  // Only where copies of a question share a passage. Otherwise each segment attends to itself.
+  KeyRows keys{};       ///< For the segments of `tokens`.
+  KeyRows read_keys{};  ///< For those of `read`.
 };
 
 /// Activations: [rows, width], and whose they are.
@@ -8011,6 +8117,7 @@ class Linear {
 //
 //     y = Output(dropout(softmax(Query(queries) Key(x)ᵀ / sqrt(hidden / heads))) Value(x))
 
+#include <array>
 #include <optional>
 #include <string>
 
@@ -8021,6 +8128,7 @@ class Attention {
   struct Cache {
     Linear::Cache query, key_value, output;
     AttentionArguments mixing;
+    Tensor key_rows;
   };
 
   Attention(ParameterTable& table, const Shape& shape, const std::string& stem, const BlockNames& names,
@@ -8032,19 +8140,22 @@ class Attention {
         key_value_(table, {stem + names.key, stem + names.value}, hidden_, 2 * hidden_),
         output_(table, {stem + names.attention_output}, hidden_, hidden_) {}
 
-  Rows forward(Pass& pass, Rows queries, Rows x, Cache& cache) const {
+  /// Without `keys`, each segment of the queries attends to its segment of x.
+  Rows forward(Pass& pass, Rows queries, Rows x, Cache& cache, const KeyRows& keys = {}) const {
     const Tensor q = query_.forward(pass, queries, cache.query).values;
-    const Tensor kv = key_value_.forward(pass, x, cache.key_value).values;
+    key_value_.forward(pass, x, cache.key_value);
+    cache.key_rows = keys.rows;
     cache.mixing = {.heads = heads_,
                     .queries = queries.layout->segments,
-                    .keys = x.layout->segments,
+                    .keys = keys.rows ? keys.segments : x.layout->segments,
                     .q = q,
-                    .k = kv.column_range(0, hidden_),
-                    .v = kv.column_range(hidden_, hidden_),
                     .dropout = dropout_ ? pass.next_dropout(*dropout_, *queries.layout) : DropoutMask{},
                     .log_sums = pass.keeps() ? pass.precise(heads_, q.rows) : Tensor{},
                     .y = pass.like(q)};
-    pass.device().attention(cache.mixing);
+    {
+      const Arena::Scope gathered(pass.arena());
+      pass.device().attention(with_keys(pass, cache));
+    }
     return output_.forward(pass, {cache.mixing.y, queries.layout}, cache.output);
   }
 
@@ -8052,15 +8163,34 @@ class Attention {
   void backward(Pass& pass, Tensor d_y, const Cache& cache, Tensor d_queries, Tensor d_x) const {
     const Tensor d_q = pass.like(cache.query.y);
     const Tensor d_kv = pass.like(cache.key_value.y);
-    pass.device().attention_backward(cache.mixing, {.y = output_.backward(pass, d_y, cache.output),
-                                                    .q = d_q,
-                                                    .k = d_kv.column_range(0, hidden_),
-                                                    .v = d_kv.column_range(hidden_, hidden_)});
+    const Tensor d_mixed = output_.backward(pass, d_y, cache.output);
+    const Tensor d_keys = cache.key_rows ? pass.activations(cache.key_rows.columns, d_kv.columns) : d_kv;
+    pass.device().attention_backward(with_keys(pass, cache), {.y = d_mixed,
+                                                              .q = d_q,
+                                                              .k = d_keys.column_range(0, hidden_),
+                                                              .v = d_keys.column_range(hidden_, hidden_)});
+    if (cache.key_rows) {
+      pass.device().zero(d_kv);
+      pass.device().scatter_add(d_keys, {d_kv, cache.key_rows});
+    }
     query_.backward(pass, d_q, cache.query, d_queries);
     key_value_.backward(pass, d_kv, cache.key_value, d_x);
   }
 
  private:
+  /// Gathered keys and values are several times the tokens, so the backward pass gathers them again.
+  AttentionArguments with_keys(Pass& pass, const Cache& cache) const {
+    Tensor kv = cache.key_value.y;
+    if (cache.key_rows) {
+      kv = pass.activations(cache.key_rows.columns, kv.columns);
+      pass.device().gather(std::array{Lookup{cache.key_value.y, cache.key_rows}}, kv);
+    }
+    AttentionArguments arguments = cache.mixing;
+    arguments.k = kv.column_range(0, hidden_);
+    arguments.v = kv.column_range(hidden_, hidden_);
+    return arguments;
+  }
+
   Index hidden_;
   Index heads_;
   std::optional<double> dropout_;
@@ -8171,7 +8301,8 @@ class Block {
     Rows h;
     {
       const Arena::Scope attention_temporaries(pass.arena(), !pass.keeps());
-      const Rows attended = attention_.forward(pass, queries, x, cache.attention);
+      const Rows attended = attention_.forward(pass, queries, x, cache.attention,
+                                               cache.kept_rows ? pass.batch().read_keys : pass.batch().keys);
       h = attention_norm_.forward(pass, attended, cache.attention_norm, queries.values, in_place);
     }
     const Rows fed = down_.forward(pass, up_.forward(pass, h, cache.up), cache.down);
@@ -8540,6 +8671,18 @@ inline std::vector<TextRange> to_code_points(std::string_view text, std::span<co
   std::vector<TextRange> ranges;
   ranges.reserve(byte_ranges.size());
   for (const TextRange& range : byte_ranges) ranges.push_back({convert(range.begin), convert(range.end)});
+  return ranges;
+}
+
+/// The reverse. The ranges must lie in the text.
+inline std::vector<TextRange> to_bytes(std::string_view text, std::span<const TextRange> code_point_ranges) {
+  std::vector<std::size_t> starts;
+  for (std::size_t at = 0; at <= text.size(); ++at) {
+    if (at == text.size() || starts_code_point(text[at])) starts.push_back(at);
+  }
+  std::vector<TextRange> ranges;
+  ranges.reserve(code_point_ranges.size());
+  for (const auto [begin, end] : code_point_ranges) ranges.push_back({starts.at(begin), starts.at(end)});
   return ranges;
 }
 
@@ -10538,7 +10681,9 @@ class Tokenizer {
 #define LEGERE_TASK_SEQUENCE_HPP
 // One input of the encoder, and the head's output for it.
 
+#include <algorithm>
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <span>
 #include <vector>
@@ -10561,6 +10706,13 @@ inline std::span<const std::int32_t> slice(const TokenIds& ids, TokenRange range
   return std::span(ids).subspan(range.begin, range.size());
 }
 
+/// Tokens of a sequence that are numbered from position 0, and all attend to the same tokens.
+struct Strand {
+  TokenRange tokens{};
+  TokenRange read{};  ///< Counted from its own first token.
+  RandomKey key{};
+};
+
 struct Sequence {
   TokenIds ids{};
   std::size_t passage_begin = 0;  ///< Tokens from here on have `passage_type`, and those before it type 0.
@@ -10569,6 +10721,28 @@ struct Sequence {
   RandomKey key{};    ///< Its identity under dropout.
   /// For a model that fuses windows: this is another window of the sequence before it, and shares its logits.
   bool continues = false;
+  /// Further copies of the question, at the end of `ids`. Each attends to itself and to the passage, and has
+  /// logits of its own in place of the sequence's. Nothing else attends to it.
+  std::vector<Strand> copies{};
+
+  /// The question and the passage, without the copies.
+  Strand trunk() const {
+    return copies.empty() ? Strand{{0, ids.size()}, read, key}
+                          : Strand{{0, copies.front().tokens.begin}, {}, key};
+  }
+
+  std::size_t count_logits() const { return continues ? 0 : std::max<std::size_t>(copies.size(), 1); }
+
+  void add_copy(const PairTemplate& frame, std::span<const std::int32_t> question, TokenRange rows,
+                RandomKey own) {
+    const std::size_t begin = ids.size();
+    append({frame.prefix, question, frame.middle});
+    copies.push_back({{begin, ids.size()}, rows, own});
+  }
+
+  void append(std::initializer_list<std::span<const std::int32_t>> parts) {
+    for (const auto part : parts) ids.insert(ids.end(), part.begin(), part.end());
+  }
 
   static std::size_t control_tokens(const PairTemplate& frame) {
     return frame.prefix.size() + frame.middle.size() + frame.suffix.size();
@@ -10580,10 +10754,7 @@ struct Sequence {
     Sequence sequence{.passage_begin = frame.prefix.size() + question.size() + frame.middle.size(),
                       .passage_type = frame.second_type};
     sequence.ids.reserve(sequence.passage_begin + passage.size() + frame.suffix.size());
-    for (const auto part :
-         {std::span(frame.prefix), question, std::span(frame.middle), passage, std::span(frame.suffix)}) {
-      sequence.ids.insert(sequence.ids.end(), part.begin(), part.end());
-    }
+    sequence.append({frame.prefix, question, frame.middle, passage, frame.suffix});
     sequence.read = {0, sequence.ids.size()};
     return sequence;
   }
@@ -10671,6 +10842,12 @@ struct OptionOutput {
   bool gold = false;                       ///< In training.
 };
 
+/// Each option's score in one window of the passage, or in all of them where they are fused.
+struct WindowScores {
+  TextRange bytes{};
+  std::vector<double> scores{};
+};
+
 /// The answer to a cloze question.
 struct Choice {
   std::size_t index = 0;  ///< Of the best option; the first, among equals.
@@ -10679,8 +10856,9 @@ struct Choice {
   std::vector<double> scores{};         ///< The same, with higher always better.
   std::vector<double> probabilities{};  ///< The softmax of the scores.
   bool question_cut = false;
-  std::string head{};   ///< Its name, by which an ensemble knows whose logits it may average.
-  std::string error{};  ///< Under `keep_going`, why there is no choice.
+  std::string head{};                   ///< Its name, by which an ensemble knows whose logits it may average.
+  std::string error{};                  ///< Under `keep_going`, why there is no choice.
+  std::vector<WindowScores> windows{};  ///< Only under `window_scores`.
 
   static Choice from_logits(std::span<const std::string> options, std::vector<double> logits,
                             bool higher_is_better) {
@@ -10743,6 +10921,8 @@ Json record_of(const Policy& policy) {
 #define LEGERE_TASK_SPAN_HPP
 // What the span task is set to do, and what it answers.
 
+#include <array>
+#include <cstdint>
 #include <iterator>
 #include <optional>
 #include <set>
@@ -10751,23 +10931,41 @@ Json record_of(const Policy& policy) {
 
 namespace legere {
 
+/// The pieces of a passage that an answer is made of.
+enum class Boundaries : std::uint8_t {
+  given,  ///< The example's own `boundaries`, where it has any.
+  sentences,
+  none,
+};
+inline constexpr std::array boundaries_names{"given", "sentences", "none"};
+
 /// What is left unset comes from the saved model, or else from the default.
 struct SpanSettings {
   std::optional<int> max_answer_length{};  ///< In tokens. 64, and training raises it to fit its data.
   std::optional<bool> no_answer{};         ///< May abstain. Off, until trained on unanswerable questions.
   std::optional<bool> whole_words{};       ///< Answers never start or end inside a word. On.
+  std::optional<Boundaries> boundaries{};  ///< In decoding and in training. Those given.
+};
+
+struct SpanPlace {
+  std::size_t document = 0;
+  TextRange bytes{};
+
+  friend auto operator<=>(const SpanPlace&, const SpanPlace&) = default;
 };
 
 /// One piece of a passage, or "no answer", which has an empty text.
 struct Candidate {
   std::string text{};
-  std::size_t start = 0;  ///< In code points of the caller's untouched passage.
-  std::size_t end = 0;    ///< Exclusive.
-  TextRange bytes{};      ///< The same place in bytes.
-  double score = 0;       ///< Start logit + end logit. It compares across windows and passages.
-  double confidence = 0;  ///< Its share of a softmax over the 20 best spans and "no answer".
+  std::size_t start = 0;     ///< In code points of the caller's untouched passage.
+  std::size_t end = 0;       ///< Exclusive.
+  TextRange bytes{};         ///< The same place in bytes.
+  double score = 0;          ///< Start logit + end logit. It compares across windows and passages.
+  double confidence = 0;     ///< See Calibration. If that was fitted, the chance of an exact match.
+  std::size_t document = 0;  ///< 0 is the example's `context`, and 1 the first of its `other_documents`.
 
   bool found() const { return !text.empty(); }
+  SpanPlace place() const { return {document, bytes}; }
 };
 
 /// The answer to a span question.
@@ -10776,22 +10974,25 @@ struct Answer : Candidate {
   std::vector<Candidate> spans{};
   bool question_cut = false;
   std::string error{};  ///< Under `keep_going`, why there is no answer.
+  double no_answer_score = 0;
+  double no_answer_confidence = 0;  ///< 0 where the model may not abstain.
 };
 
-/// Admits pieces of a text, best first, unless they overlap one that it has admitted.
-class DisjointRanges {
- public:
-  bool admit(TextRange range) {
-    const auto next = admitted_.lower_bound(range);
-    if (next != admitted_.end() && next->begin < range.end) return false;
-    if (next != admitted_.begin() && std::prev(next)->end > range.begin) return false;
-    admitted_.insert(next, range);
-    return true;
-  }
-
- private:
-  std::set<TextRange> admitted_;
-};
+/// Of spans that come best first, keeps those that overlap none that is kept.
+inline void drop_overlapping(std::vector<Candidate>& spans) {
+  std::set<SpanPlace> kept;
+  std::erase_if(spans, [&](const Candidate& span) {
+    const auto overlaps = [&](const SpanPlace& other) {
+      return other.document == span.document && other.bytes.begin < span.bytes.end &&
+             span.bytes.begin < other.bytes.end;
+    };
+    const auto next = kept.lower_bound(span.place());
+    if ((next != kept.end() && overlaps(*next)) || (next != kept.begin() && overlaps(*std::prev(next))))
+      return true;
+    kept.insert(next, span.place());
+    return false;
+  });
+}
 
 }  // namespace legere
 #endif  // LEGERE_TASK_SPAN_HPP
@@ -11190,11 +11391,12 @@ struct Span {
   std::optional<int> max_answer_length{};
   std::optional<bool> no_answer{};
   std::optional<bool> whole_words{};
+  std::optional<Boundaries> boundaries{};
 
   static constexpr std::string_view name = "span";
   static constexpr Decision decision = Decision::multi_class;
 
-  SpanSettings settings() const { return {max_answer_length, no_answer, whole_words}; }
+  SpanSettings settings() const { return {max_answer_length, no_answer, whole_words, boundaries}; }
 
   static nn::Chain network(nn::ParameterTable& table, const nn::Architecture& a) {
     nn::Chain layers;
@@ -11344,9 +11546,12 @@ namespace legere {
 ///   only        the one Task that it serves
 ///   max_length  tokens in a sequence; if unset, the saved model's, or else 512 or the model's limit
 ///   overlap     tokens that neighbouring windows share; if unset, the saved model's, or else the default
-/// and, for cloze, one of these in place of keeping the best window:
+/// and, for cloze, at most one of these:
 ///   fusion(table, architecture)  a Chain from the rows `read` of a Batch to its rows `fused`
 ///   o2u                          an O2u: training labels every window, and filters the labels
+///   shares_passage               if true, each window is read once for all options
+/// or, for span:
+///   one_softmax                  if true, training takes one softmax over all of a question's windows
 template <class T>
 concept LongInput = Named<T> && requires(const T& policy, const Passage& passage) {
   { policy.windows(passage) } -> std::same_as<std::vector<TokenRange>>;
@@ -11360,6 +11565,8 @@ struct AnyLongInput {
   std::function<std::vector<TokenRange>(const Passage&)> windows{};
   nn::HeadBuilder fusion{};
   std::optional<O2u> o2u{};
+  bool shares_passage = false;
+  bool one_softmax = false;
 
   template <LongInput L>
   static AnyLongInput of(const L& policy) {
@@ -11368,6 +11575,8 @@ struct AnyLongInput {
     if constexpr (requires { policy.max_length; }) erased.max_length = policy.max_length;
     if constexpr (requires { policy.overlap; }) erased.overlap = policy.overlap;
     if constexpr (requires { policy.o2u; }) erased.o2u = policy.o2u;
+    if constexpr (requires { policy.shares_passage; }) erased.shares_passage = policy.shares_passage;
+    if constexpr (requires { policy.one_softmax; }) erased.one_softmax = policy.one_softmax;
     if constexpr (std::is_same_v<L, AnyLongInput>) {
       erased.fusion = policy.fusion;
     } else if constexpr (requires { &L::fusion; }) {
@@ -11415,6 +11624,63 @@ struct AutoDenoise {
 
 }  // namespace legere
 #endif  // LEGERE_LONG_INPUT_AUTO_DENOISE_HPP
+
+// ==== legere/long_input/global_softmax.hpp
+#ifndef LEGERE_LONG_INPUT_GLOBAL_SOFTMAX_HPP
+#define LEGERE_LONG_INPUT_GLOBAL_SOFTMAX_HPP
+// SlidingWindow's windows, trained with one softmax over all of them (Clark and Gardner 2018's shared
+// normalisation), where Bachina et al. 2021 give each window its own. The loss then compares windows, and
+// documents, just as the decoder does.
+//
+//     L = -ln softmax(start logits of all tokens in all windows)[gold start],   and the same for the end
+//
+// A token in two windows counts once, at its higher logit. "No answer" counts once, in the window where it
+// scores least.
+
+namespace legere {
+
+struct GlobalSoftmax {
+  std::optional<int> max_length{};
+  std::optional<int> overlap{};
+
+  static constexpr std::string_view name = "global-softmax";
+  static constexpr Task only = Task::span;
+  static constexpr bool one_softmax = true;
+
+  static std::vector<TokenRange> windows(const Passage& passage) { return covering_windows(passage); }
+};
+
+}  // namespace legere
+#endif  // LEGERE_LONG_INPUT_GLOBAL_SOFTMAX_HPP
+
+// ==== legere/long_input/shared_passage.hpp
+#ifndef LEGERE_LONG_INPUT_SHARED_PASSAGE_HPP
+#define LEGERE_LONG_INPUT_SHARED_PASSAGE_HPP
+// Reads each window of the passage once for all options, where Wang et al. 2021 read it once for each. It is
+// not from the paper, and is another function than the paper's: a model is trained for it and saved with it.
+//
+//     tokens                                     positions                  attend to
+//     [CLS] question with a mask [SEP] window    from 0                     each other
+//     [CLS] question with option o [SEP]         from 0, for each option    themselves, and the window
+//
+// The window never sees an option, and no option sees another, so a score is the same whichever other options
+// there are. Over several windows each option keeps its best, as under WindowMin.
+
+namespace legere {
+
+struct SharedPassage {
+  std::optional<int> max_length{};
+  std::optional<int> overlap{};
+
+  static constexpr std::string_view name = "shared-passage";
+  static constexpr Task only = Task::cloze;
+  static constexpr bool shares_passage = true;
+
+  static std::vector<TokenRange> windows(const Passage& passage) { return covering_windows(passage); }
+};
+
+}  // namespace legere
+#endif  // LEGERE_LONG_INPUT_SHARED_PASSAGE_HPP
 
 // ==== legere/long_input/truncate.hpp
 #ifndef LEGERE_LONG_INPUT_TRUNCATE_HPP
@@ -12277,6 +12543,7 @@ inline void zero(Tensor tensor) {
 #define LEGERE_BACKEND_CPU_ROWS_HPP
 // Moving and summing rows: look-ups, means of segments and sums of columns.
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -12307,11 +12574,20 @@ void sum_into_rows(int threads, Tensor y, const AddTerms& add_terms) {
 template <class T>
 void gather(int threads, std::span<const Lookup> lookups, Tensor y) {
   using Narrowest = std::conditional_t<std::is_same_v<T, double>, double, Bfloat16>;
+  const auto looked_up = [](const Lookup& lookup, Index row) {
+    const Index index = index_at(lookup.indices, row);
+    require(index >= 0 && index < lookup.table.rows, "gather: no row ", index, " in a table of ",
+            lookup.table.rows);
+    return index;
+  };
+  if (lookups.size() == 1 && lookups[0].table.type == y.type) {
+    return for_rows(threads, y.rows, [&](Index row) {
+      std::copy_n(lookups[0].table.row<T>(looked_up(lookups[0], row)), y.columns, y.row<T>(row));
+    });
+  }
   sum_into_rows<T>(threads, y, [&](Index row, RealOf<T>* sum) {
     for (const Lookup& lookup : lookups) {
-      const Index index = index_at(lookup.indices, row);
-      require(index >= 0 && index < lookup.table.rows, "gather: no row ", index, " in a table of ",
-              lookup.table.rows);
+      const Index index = looked_up(lookup, row);
       with_element_type<Narrowest>(lookup.table.type, [&]<class Entry>(Entry) {
         add_row(lookup.table.row<Entry>(index), sum, y.columns);
       });
@@ -14681,7 +14957,11 @@ inline std::optional<std::string> pairing_problem(Task task, const AnyHead& head
                                                   const AnyLongInput& long_input) {
   if (!serves(loss.only, head.decision))
     return concat("the loss ", loss.name, " does not suit the head ", head.name);
-  if (!serves(long_input.only, task) || (task == Task::span && (long_input.fusion || long_input.o2u))) {
+  if (long_input.shares_passage && (long_input.fusion || long_input.o2u))
+    return concat("the long-input policy ", long_input.name,
+                  " cannot share a passage and also fuse or denoise its windows");
+  const bool for_cloze = long_input.fusion || long_input.o2u || long_input.shares_passage;
+  if (!serves(long_input.only, task) || (task == Task::span ? for_cloze : long_input.one_softmax)) {
     return concat("the long-input policy ", long_input.name, " does not suit the ", name_of(task), " task");
   }
   return std::nullopt;
@@ -17286,22 +17566,25 @@ class PackedBatch {
   enum class For : std::uint8_t { encoder, top, both };
 
   PackedBatch(std::span<const Sequence> sequences, const nn::Model& model, For parts) {
+    const bool gathers =
+        std::ranges::any_of(sequences, [](const Sequence& one) { return !one.copies.empty(); });
     for (const Sequence& sequence : sequences) {
-      require(sequence.read.begin < sequence.read.end && sequence.read.end <= sequence.ids.size(),
-              "a head must read at least one token, and only tokens of its sequence");
-      for (std::size_t i = sequence.read.begin; i < sequence.read.end; ++i) read_.add(identity(sequence, i));
-      read_.end_segment();
-      if (parts != For::top) add_tokens(sequence, model.architecture());
+      const Strand trunk = sequence.trunk();
+      for (const Strand& strand : sequence.copies.empty() ? std::span(&trunk, 1) : std::span(sequence.copies))
+        add_read(strand, parts != For::encoder && !sequence.continues);
+      if (parts == For::top) continue;
+      if (gathers) add_keys(sequence);
+      add_tokens(sequence, trunk, model.architecture());
+      for (const Strand& copy : sequence.copies) add_tokens(sequence, copy, model.architecture());
     }
-    for (std::size_t first = 0, end = 0; parts != For::encoder && first < sequences.size(); first = end) {
+    for (std::size_t first = 0, end = 0; parts != For::encoder && model.fuses() && first < sequences.size();
+         first = end) {
       for (++end; end < sequences.size() && sequences[end].continues;) ++end;
-      sequences_.add(static_cast<std::int32_t>(sequences[first].key.bits >> 32));
-      sequences_.end_segment();
-      if (model.fuses()) add_windows(first, end);
+      add_windows(first, end);
     }
   }
 
-  Index read_count() const { return std::ssize(read_.identities); }
+  Index read_count() const { return std::ssize(read_.entries); }
 
   nn::Batch upload(const Device& device, nn::Arena& arena) const {
     nn::Batch batch;
@@ -17310,14 +17593,21 @@ class PackedBatch {
                                                           {&types_, &batch.types},
                                                           {&across_rows_, &batch.across_rows}};
     if (read_rows_.size() < ids_.size()) lists.emplace_back(&read_rows_, &batch.read_rows);
+    const auto place = [&](const Layout& layout, Segments& segments, Tensor& entries) {
+      segments.longest = layout.longest;
+      lists.emplace_back(&layout.offsets, &segments.offsets);
+      lists.emplace_back(&layout.entries, &entries);
+    };
     for (const auto& [layout, placed] : {std::pair{&tokens_, &batch.tokens},
                                          {&read_, &batch.read},
                                          {&sequences_, &batch.sequences},
                                          {&across_, &batch.across},
                                          {&fused_, &batch.fused}}) {
-      placed->segments.longest = layout->longest;
-      lists.emplace_back(&layout->offsets, &placed->segments.offsets);
-      lists.emplace_back(&layout->identities, &placed->identities);
+      place(*layout, placed->segments, placed->identities);
+    }
+    if (!keys_.entries.empty()) {
+      place(keys_, batch.keys.segments, batch.keys.rows);
+      place(read_keys_, batch.read_keys.segments, batch.read_keys.rows);
     }
 
     Numbers all;
@@ -17343,34 +17633,64 @@ class PackedBatch {
  private:
   using Numbers = std::vector<std::int32_t>;
 
+  /// Segments of rows' identities, or of their numbers.
   struct Layout {
     Numbers offsets{0};
-    Numbers identities;
+    Numbers entries;
     Index longest = 0;
 
-    void add(std::int32_t identity) { identities.push_back(identity); }
+    void add(std::int32_t entry) { entries.push_back(entry); }
     void end_segment() {
-      longest = std::max(longest, std::ssize(identities) - offsets.back());
-      offsets.push_back(static_cast<std::int32_t>(identities.size()));
+      longest = std::max(longest, std::ssize(entries) - offsets.back());
+      offsets.push_back(static_cast<std::int32_t>(entries.size()));
     }
   };
 
-  static std::int32_t identity(const Sequence& sequence, std::size_t token) {
-    return static_cast<std::int32_t>(mix32(static_cast<std::uint32_t>(sequence.key.bits + token)));
+  static std::int32_t identity(const Strand& strand, std::size_t token) {
+    return static_cast<std::int32_t>(mix32(static_cast<std::uint32_t>(strand.key.bits + token)));
   }
 
-  void add_tokens(const Sequence& sequence, const nn::Architecture& architecture) {
-    require(std::ssize(sequence.ids) <= architecture.max_length(), "a sequence of ", sequence.ids.size(),
-            " tokens exceeds the model's limit of ", architecture.max_length());
+  void add_read(const Strand& strand, bool has_logits) {
+    require(strand.read.begin < strand.read.end && strand.read.end <= strand.tokens.size(),
+            "a head must read at least one token, and only tokens of its sequence");
+    for (std::size_t i = strand.read.begin; i < strand.read.end; ++i) read_.add(identity(strand, i));
+    read_.end_segment();
+    if (!has_logits) return;
+    sequences_.add(static_cast<std::int32_t>(strand.key.bits >> 32));
+    sequences_.end_segment();
+  }
+
+  void add_tokens(const Sequence& sequence, const Strand& strand, const nn::Architecture& architecture) {
+    require(std::cmp_less_equal(strand.tokens.size(), architecture.max_length()), "a sequence of ",
+            strand.tokens.size(), " tokens exceeds the model's limit of ", architecture.max_length());
     const auto last_type = static_cast<std::int32_t>(std::max<Index>(architecture.shape.token_types - 1, 0));
-    for (std::size_t i = 0; i < sequence.ids.size(); ++i) {
-      if (sequence.read.contains({i, i + 1})) read_rows_.push_back(static_cast<std::int32_t>(ids_.size()));
-      ids_.push_back(sequence.ids[i]);
+    const bool is_copy = strand.tokens.begin > 0;
+    for (std::size_t i = 0; i < strand.tokens.size(); ++i) {
+      if (strand.read.contains({i, i + 1})) read_rows_.push_back(static_cast<std::int32_t>(ids_.size()));
+      ids_.push_back(sequence.ids[strand.tokens.begin + i]);
       positions_.push_back(static_cast<std::int32_t>(architecture.first_position + i));
-      types_.push_back(i < sequence.passage_begin ? 0 : std::min(sequence.passage_type, last_type));
-      tokens_.add(identity(sequence, i));
+      types_.push_back(is_copy || i < sequence.passage_begin ? 0
+                                                             : std::min(sequence.passage_type, last_type));
+      tokens_.add(identity(strand, i));
     }
     tokens_.end_segment();
+  }
+
+  /// Before the sequence's tokens are added.
+  void add_keys(const Sequence& sequence) {
+    const auto add = [first = ids_.size()](Layout& keys, std::initializer_list<TokenRange> ranges) {
+      for (const auto [begin, end] : ranges) {
+        for (std::size_t i = begin; i < end; ++i) keys.add(static_cast<std::int32_t>(first + i));
+      }
+      keys.end_segment();
+    };
+    const TokenRange trunk = sequence.trunk().tokens;
+    add(keys_, {trunk});
+    if (sequence.copies.empty()) add(read_keys_, {trunk});
+    for (const Strand& copy : sequence.copies) {
+      for (Layout* keys : {&keys_, &read_keys_})
+        add(*keys, {copy.tokens, {sequence.passage_begin, trunk.end}});
+    }
   }
 
   /// The sequences from `first` up to `end` are windows of one passage, so each has as many rows that are
@@ -17379,16 +17699,16 @@ class PackedBatch {
     for (std::int32_t row = 0; row < read_.offsets[first + 1] - read_.offsets[first]; ++row) {
       for (std::size_t window = first; window < end; ++window) {
         across_rows_.push_back(read_.offsets[window] + row);
-        across_.add(read_.identities[across_rows_.back()]);
+        across_.add(read_.entries[across_rows_.back()]);
       }
       across_.end_segment();
-      fused_.add(read_.identities[read_.offsets[first] + row]);
+      fused_.add(read_.entries[read_.offsets[first] + row]);
     }
     fused_.end_segment();
   }
 
   Numbers ids_, positions_, types_, read_rows_, across_rows_;
-  Layout tokens_, read_, sequences_, across_, fused_;
+  Layout tokens_, read_, sequences_, across_, fused_, keys_, read_keys_;
 };
 
 }  // namespace legere
@@ -17420,7 +17740,7 @@ struct MicroBatching {
 
 class Runner {
  public:
-  /// Receives one Logits for each sequence, or for each set of fused windows.
+  /// Receives one Logits for each sequence, each copy of a question, or each set of fused windows.
   using Reader = std::function<void(std::span<const Logits>)>;
 
   /// `before_pass` may throw, to stop long work soon.
@@ -17578,10 +17898,14 @@ class BatchQueue {
   /// The sequences of one call stay together in one batch, and `read` sees them all.
   void add(std::vector<Sequence> sequences, Runner::Reader read) {
     Index tokens = 0;
-    for (const Sequence& sequence : sequences) tokens += std::ssize(sequence.ids);
+    std::size_t logits = 0;
+    for (const Sequence& sequence : sequences) {
+      tokens += std::ssize(sequence.ids);
+      logits += sequence.count_logits();
+    }
     if (tokens_ + tokens > runner_->token_budget()) run_waiting();
     tokens_ += tokens;
-    readers_.emplace_back(std::ranges::count(sequences, false, &Sequence::continues), std::move(read));
+    readers_.emplace_back(logits, std::move(read));
     std::ranges::move(sequences, std::back_inserter(sequences_));
   }
 
@@ -17658,6 +17982,8 @@ class BatchQueue {
 #define LEGERE_TASK_TRAINING_SET_HPP
 // What a task hands to the training loop.
 
+#include <algorithm>
+#include <cmath>
 #include <functional>
 #include <numeric>
 #include <optional>
@@ -17667,7 +17993,7 @@ class BatchQueue {
 
 namespace legere {
 
-/// The unit that a batch size counts: some sequences, and one loss on their logits.
+/// Some sequences, and one loss on their logits.
 struct Sample {
   std::vector<Sequence> sequences{};
   /// Returns the loss, and adds its gradient to the logits'.
@@ -17682,6 +18008,7 @@ struct SampleOrigin {
   std::size_t windows = 1;              ///< Of the whole passage.
   bool gold = false;                    ///< It says that its window supports the right answer.
   Index tokens = 0;                     ///< Its cost, in tokens that go forward and backward.
+  std::size_t batch_share = 1;          ///< How many of what a batch size counts, pairs or windows, it holds.
 };
 
 /// Samples are built when their step comes, so the set holds each passage's tokens only once.
@@ -17693,8 +18020,17 @@ struct TrainingSet {
   /// Labelled answers that lie whole in no window, so that no sample teaches them.
   std::size_t unreachable = 0;
   Index longest_sequence = 0;
+  Index most_copies = 0;  ///< Of the question, in one sequence.
 
   std::size_t size() const { return origins.size(); }
+
+  /// The samples that fill a batch, on average. So an epoch has about as many steps under every policy.
+  int samples_in(int batch_size) const {
+    double shares = 0;
+    for (const SampleOrigin& origin : origins) shares += origin.batch_share;
+    return shares == 0 ? batch_size
+                       : std::max(1, static_cast<int>(std::lround(batch_size / shares * size())));
+  }
 
   std::vector<std::size_t> all_numbers() const {
     std::vector<std::size_t> all(size());
@@ -17975,7 +18311,10 @@ class Passages {
   /// The examples must outlive it.
   template <class Example>
   explicit Passages(std::span<const Example> examples) {
-    for (const Example& example : examples) ++slots_[example.context.view()].uses_left;
+    for (const Example& example : examples) {
+      for (std::size_t i = 0; i < count_documents(example); ++i)
+        ++slots_[document_of(example, i).view()].uses_left;
+    }
   }
 
   template <class Prepare>
@@ -18021,6 +18360,7 @@ struct PredictOptions {
   bool disjoint = false;    ///< For span: the `top_k` spans do not overlap.
   /// Asked before each batch. On true, prediction throws Interrupted.
   std::function<bool()> should_stop{};
+  bool window_scores = false;  ///< For cloze: also give each option's score in each window.
 };
 
 inline int usual_max_length(const nn::Architecture& architecture) {
@@ -18045,10 +18385,12 @@ class Windowing {
   }
 
   Json to_save() const {
-    return {{"task", name_of(task_)},
-            {"long_input", policy_.name},
-            {"max_length", budget_.max_length()},
-            {"overlap", budget_.overlap()}};
+    Json settings{{"task", name_of(task_)},
+                  {"long_input", policy_.name},
+                  {"max_length", budget_.max_length()},
+                  {"overlap", budget_.overlap()}};
+    if (policy_.shares_passage) settings["shares_passage"] = true;
+    return settings;
   }
 
  private:
@@ -18096,7 +18438,7 @@ std::vector<Result> predict_each(const Network& network, std::span<const Example
     std::vector<std::invoke_result_t<Prepare, const Example&>> block;
     for (std::size_t i = first, bytes = 0; i < examples.size() && bytes < block_bytes; ++i) {
       block.push_back(prepare(examples[i]));
-      bytes += 64 + examples[i].question.size() + examples[i].context.size();
+      bytes += 64 + text_size(examples[i]);
     }
     return block;
   };
@@ -18143,9 +18485,11 @@ std::vector<Result> predict_each(const Network& network, std::span<const Example
 // A view is what gives an option one logit: a window, or under a policy that fuses windows, all of them.
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <utility>
 #include <vector>
@@ -18160,8 +18504,11 @@ struct ClozeQuestion {
   std::shared_ptr<const TokenIds> passage{};
   std::vector<TokenRange> windows{};
   bool fused = false;
+  TokenIds masked{};  ///< If the options share the passage, the question that it is read with.
 
-  std::size_t longest_probe() const {
+  /// What stands beside a window. It is one length for all options, so that they see the same fragments.
+  std::size_t length() const {
+    if (!masked.empty()) return masked.size();
     std::size_t longest = 0;
     for (const Probe& probe : probes) longest = std::max(longest, probe.ids.size());
     return longest;
@@ -18179,11 +18526,20 @@ struct OptionReading {
   std::size_t probe = 0;
   std::size_t view = 0;
   double score = -std::numeric_limits<double>::infinity();
+  std::vector<double> in_each_view{};  ///< Filled if it has room.
+
+  void observe(std::size_t in_view, double found) {
+    if (in_view < in_each_view.size()) in_each_view[in_view] = found;
+    if (found <= score) return;
+    view = in_view;
+    score = found;
+  }
 };
 
 class ClozeReader {
  public:
   using Readings = std::vector<OptionReading>;
+  using Bundle = std::vector<std::size_t>;  ///< Numbers of probes: one, or all that share a passage.
 
   ClozeReader(AnyClozeHead head, AnyLongInput long_input, const Network& network)
       : head_(std::move(head)),
@@ -18210,6 +18566,7 @@ class ClozeReader {
         question.pieces.emplace_back(pieces.begin(), pieces.end());
         question.cut = question.cut || filled.cut;
       }
+      if (windowing_.policy().shares_passage) question.masked = with_one_mask(example.question);
       return question;
     });
   }
@@ -18220,27 +18577,50 @@ class ClozeReader {
     question.passage = passages.get(example.context, [&] {
       return detail::naming_example(example.id, [&] { return tokenizer_.encode(example.context).ids; });
     });
-    // Sized for the longest option, so that all options see the same fragments.
-    question.windows = windowing_.windows(question.passage->size(), question.longest_probe());
+    question.windows = windowing_.windows(question.passage->size(), question.length());
     return std::make_shared<const ClozeQuestion>(std::move(question));
   }
 
-  Index sequence_length(const ClozeQuestion& question, std::size_t probe, TokenRange window) const {
-    return static_cast<Index>(Sequence::control_tokens(tokenizer_.pair_template()) +
-                              question.probes[probe].ids.size() + window.size());
+  /// `probes`, in the groups that go through the encoder together.
+  std::vector<Bundle> bundles(const ClozeQuestion& question, const std::set<std::size_t>& probes) const {
+    // Each copy gathers the passage's keys, so their number and length are bounded, and memory with them.
+    constexpr std::size_t most_copies = 8;
+    std::vector<Bundle> all;
+    std::size_t tokens = 0;
+    for (const std::size_t probe : probes) {
+      const std::size_t length = question.probes[probe].ids.size();
+      if (all.empty() || question.masked.empty() || all.back().size() == most_copies ||
+          tokens + length > 2 * windowing_.longest_question()) {
+        all.emplace_back();
+        tokens = 0;
+      }
+      all.back().push_back(probe);
+      tokens += length;
+    }
+    return all;
   }
 
-  std::vector<Sequence> sequences(const ClozeQuestion& question, std::size_t probe, std::size_t view,
+  /// They give one Logits for each probe of the bundle.
+  std::vector<Sequence> sequences(const ClozeQuestion& question, const Bundle& bundle, std::size_t view,
                                   RandomKey sample) const {
     const PairTemplate& frame = tokenizer_.pair_template();
-    const auto& [ids, read] = question.probes[probe];
-    const std::size_t shift = frame.prefix.size();
+    const auto rows_read = [&](std::size_t probe) {
+      const auto [begin, end] = question.probes[probe].read;
+      return begin < end ? TokenRange{begin + frame.prefix.size(), end + frame.prefix.size()}
+                         : TokenRange{0, 1};
+    };
+    const bool shared = !question.masked.empty();
     std::vector<Sequence> all;
     for (const TokenRange& window : question.windows_of(view)) {
-      Sequence& sequence = all.emplace_back(Sequence::pair(frame, ids, slice(*question.passage, window)));
-      sequence.read = read.size() > 0 ? TokenRange{read.begin + shift, read.end + shift} : TokenRange{0, 1};
-      sequence.key = sample[probe][&window - question.windows.data()];
+      const std::size_t number = &window - question.windows.data();
+      Sequence& sequence = all.emplace_back(
+          Sequence::pair(frame, shared ? question.masked : question.probes[bundle.front()].ids,
+                         slice(*question.passage, window)));
+      sequence.read = rows_read(bundle.front());
+      sequence.key = sample[shared ? question.probes.size() : bundle.front()][number];
       sequence.continues = all.size() > 1;
+      for (const std::size_t probe : shared ? bundle : Bundle{})
+        sequence.add_copy(frame, question.probes[probe].ids, rows_read(probe), sample[probe][number]);
     }
     return all;
   }
@@ -18249,22 +18629,52 @@ class ClozeReader {
   /// passes.
   void find_best_views(BatchQueue& queue, const std::shared_ptr<const ClozeQuestion>& question,
                        const std::shared_ptr<Readings>& readings, RandomKey sample) const {
-    std::map<std::size_t, std::vector<OptionReading*>> served_by_probe;
-    for (OptionReading& reading : *readings) served_by_probe[reading.probe].push_back(&reading);
-    for (const auto& [probe, served] : served_by_probe) {
+    std::multimap<std::size_t, OptionReading*> by_probe;
+    for (OptionReading& reading : *readings) by_probe.emplace(reading.probe, &reading);
+    for (const Bundle& bundle : bundles(*question, probes_of(*readings))) {
+      std::vector<std::pair<std::size_t, OptionReading*>> served;  // Each with the place of its logits.
+      for (std::size_t place = 0; place < bundle.size(); ++place) {
+        for (auto [each, end] = by_probe.equal_range(bundle[place]); each != end; ++each)
+          served.emplace_back(place, each->second);
+      }
       for (std::size_t view = 0; view < question->views(); ++view) {
-        queue.add(sequences(*question, probe, view, sample), [this, question, readings, served = served,
-                                                              view](std::span<const Logits> logits) {
-          for (OptionReading* reading : served) {
-            const double score = sign() * head_.logit({logits.front(), question->pieces[reading->option]});
-            if (score > reading->score) *reading = {reading->option, reading->probe, view, score};
-          }
+        queue.add(sequences(*question, bundle, view, sample), [this, question, readings, served,
+                                                               view](std::span<const Logits> logits) {
+          for (const auto& [place, reading] : served)
+            reading->observe(view, sign() * head_.logit({logits[place], question->pieces[reading->option]}));
         });
       }
     }
   }
 
+  static std::set<std::size_t> probes_of(const Readings& readings) {
+    std::set<std::size_t> probes;
+    for (const OptionReading& reading : readings) probes.insert(reading.probe);
+    return probes;
+  }
+
+  /// The bytes of the passage that each view covers.
+  std::vector<TextRange> places_of_views(const ClozeExample& example, const ClozeQuestion& question) const {
+    const std::vector<TextRange> offsets = tokenizer_.encode(example.context).offsets;
+    std::vector<TextRange> places(question.views());
+    for (std::size_t view = 0; view < places.size(); ++view) {
+      const TokenRange tokens{question.windows_of(view).front().begin, question.windows_of(view).back().end};
+      if (tokens.begin < tokens.end)
+        places[view] = {offsets[tokens.begin].begin, offsets[tokens.end - 1].end};
+    }
+    return places;
+  }
+
  private:
+  /// The same tokens whatever the options are.
+  TokenIds with_one_mask(std::string_view question) const {
+    require(tokenizer_.mask_id().has_value(), windowing_.policy().name,
+            " needs a tokenizer with a mask token");
+    auto [ids, blank, cut] = fill_blank(tokenizer_, question, "a", windowing_.longest_question());
+    *std::prev(ids.erase(ids.begin() + blank.begin + 1, ids.begin() + blank.end)) = *tokenizer_.mask_id();
+    return ids;
+  }
+
   AnyClozeHead head_;
   Windowing windowing_;
   Tokenizer tokenizer_;
@@ -18276,7 +18686,8 @@ class ClozeReader {
 // ==== legere/pipeline/cloze_lessons.hpp
 #ifndef LEGERE_PIPELINE_CLOZE_LESSONS_HPP
 #define LEGERE_PIPELINE_CLOZE_LESSONS_HPP
-// Training samples for the cloze task. A lesson is a group of options that share one loss.
+// Training samples for the cloze task. A lesson is a group of options that share one loss; or, where the
+// options share the passage, all of a question's groups, with the mean of their losses.
 
 #include <algorithm>
 #include <map>
@@ -18310,7 +18721,8 @@ class ClozeLessons {
 
   struct Lesson {
     std::shared_ptr<const ClozeQuestion> question;
-    Readings readings;
+    Readings readings;  ///< Of one group after another.
+    std::vector<std::size_t> group_sizes;
     std::size_t gold;
     bool seeks_best_view;
   };
@@ -18334,16 +18746,25 @@ class ClozeLessons {
     require(gold < example.options.size(), "example \"", example.id, "\": the label is ", gold,
             ", but there are ", example.options.size(), " options, counted from 0");
     const bool labels_each_view = reader_->windowing().policy().o2u.has_value();
-    for (const OptionGroup& group : reader_->head().samples(example.options.size(), gold)) {
+    const std::vector<OptionGroup> all = reader_->head().samples(example.options.size(), gold);
+    const std::size_t each = question->masked.empty() ? 1 : all.size();
+    for (std::size_t first = 0; first < all.size(); first += each) {
       for (std::size_t view = 0; view < (labels_each_view ? question->views() : 1); ++view) {
-        lessons_.push_back({question, readings_of(*question, group, view), gold,
-                            !labels_each_view && question->views() > 1});
-        set.origins.push_back({.example = position,
-                               .option = group.size() == 1 ? std::optional(group.front()) : std::nullopt,
-                               .window = view,
-                               .windows = question->windows.size(),
-                               .gold = std::ranges::count(group, gold) > 0});
-        measure(lessons_.back(), set);
+        Lesson& lesson =
+            lessons_.emplace_back(Lesson{question, {}, {}, gold, !labels_each_view && question->views() > 1});
+        for (const OptionGroup& group : std::span(all).subspan(first, each)) {
+          std::ranges::copy(readings_of(*question, group, view), std::back_inserter(lesson.readings));
+          lesson.group_sizes.push_back(group.size());
+        }
+        const Readings& readings = lesson.readings;
+        set.origins.push_back(
+            {.example = position,
+             .option = readings.size() == 1 ? std::optional(readings[0].option) : std::nullopt,
+             .window = view,
+             .windows = question->windows.size(),
+             .gold = std::ranges::count(readings, gold, &OptionReading::option) > 0,
+             .batch_share = each});
+        measure(lesson, set);
       }
     }
   }
@@ -18351,21 +18772,22 @@ class ClozeLessons {
   /// A forward pass alone costs a third.
   void measure(const Lesson& lesson, TrainingSet& set) const {
     const ClozeQuestion& question = *lesson.question;
-    std::set<std::size_t> probes;
-    for (const OptionReading& reading : lesson.readings) probes.insert(reading.probe);
-    const auto count = [&](std::span<const TokenRange> windows) {
+    const auto bundles = reader_->bundles(question, ClozeReader::probes_of(lesson.readings));
+    const auto count = [&](std::size_t view) {
       Index tokens = 0;
-      for (const std::size_t probe : probes) {
-        for (const TokenRange window : windows) {
-          const Index length = reader_->sequence_length(question, probe, window);
-          set.longest_sequence = std::max(set.longest_sequence, length);
-          tokens += length;
+      for (const ClozeReader::Bundle& bundle : bundles) {
+        for (const Sequence& sequence : reader_->sequences(question, bundle, view, {})) {
+          set.longest_sequence = std::max(set.longest_sequence, std::ssize(sequence.ids));
+          set.most_copies = std::max(set.most_copies, std::ssize(sequence.copies));
+          tokens += std::ssize(sequence.ids);
         }
       }
       return tokens;
     };
-    set.origins.back().tokens = count(question.windows_of(lesson.readings.front().view)) +
-                                (lesson.seeks_best_view ? count(question.windows) / 3 : 0);
+    Index scouted = 0;
+    for (std::size_t view = 0; lesson.seeks_best_view && view < question.views(); ++view)
+      scouted += count(view);
+    set.origins.back().tokens = count(lesson.readings.front().view) + scouted / 3;
   }
 
   /// Only an option's best window has a gradient. Finding it first, by forward passes alone, keeps a sample
@@ -18387,25 +18809,42 @@ class ClozeLessons {
   }
 
   Sample sample(const Lesson& lesson, const Readings& readings, RandomKey key) const {
+    std::map<std::size_t, std::set<std::size_t>> probes_by_view;
+    for (const OptionReading& reading : readings) probes_by_view[reading.view].insert(reading.probe);
     Sample result;
-    std::map<std::pair<std::size_t, std::size_t>, std::size_t> passes;  // By probe and view.
-    std::vector<std::size_t> pass_of;
-    for (const OptionReading& reading : readings) {
-      const auto [pass, is_new] = passes.try_emplace({reading.probe, reading.view}, passes.size());
-      pass_of.push_back(pass->second);
-      if (!is_new) continue;
-      std::ranges::move(reader_->sequences(*lesson.question, reading.probe, reading.view, key),
-                        std::back_inserter(result.sequences));
+    std::map<std::pair<std::size_t, std::size_t>, std::size_t> places;  // Of the logits, by view and probe.
+    for (const auto& [view, probes] : probes_by_view) {
+      for (const std::size_t probe : probes) places.try_emplace({view, probe}, places.size());
+      for (const ClozeReader::Bundle& bundle : reader_->bundles(*lesson.question, probes))
+        std::ranges::move(reader_->sequences(*lesson.question, bundle, view, key),
+                          std::back_inserter(result.sequences));
     }
-    result.loss = [this, &lesson, pass_of](std::span<const Logits> logits) {
-      std::vector<OptionOutput> group;
-      for (std::size_t i = 0; i < pass_of.size(); ++i) {
-        const std::size_t option = lesson.readings[i].option;
-        group.push_back({logits[pass_of[i]], lesson.question->pieces[option], option == lesson.gold});
-      }
-      return reader_->head().loss(group, loss_);
+    std::vector<std::size_t> place_of;
+    for (const OptionReading& reading : readings)
+      place_of.push_back(places.at({reading.view, reading.probe}));
+    result.loss = [this, &lesson, place_of](std::span<const Logits> logits) {
+      return loss(lesson, place_of, logits);
     };
     return result;
+  }
+
+  double loss(const Lesson& lesson, std::span<const std::size_t> place_of,
+              std::span<const Logits> logits) const {
+    std::vector<OptionOutput> outputs;
+    for (std::size_t i = 0; i < place_of.size(); ++i) {
+      const std::size_t option = lesson.readings[i].option;
+      outputs.push_back({logits[place_of[i]], lesson.question->pieces[option], option == lesson.gold});
+    }
+    double total = 0;
+    for (std::span rest(outputs); const std::size_t size : lesson.group_sizes) {
+      total += reader_->head().loss(rest.first(size), loss_);
+      rest = rest.subspan(size);
+    }
+    const auto groups = static_cast<double>(lesson.group_sizes.size());
+    for (const Logits& each : groups > 1 ? logits : logits.first(0)) {
+      for (double& slope : each.gradient) slope /= groups;
+    }
+    return total / groups;
   }
 
   const ClozeReader* reader_;
@@ -18415,6 +18854,74 @@ class ClozeLessons {
 
 }  // namespace legere
 #endif  // LEGERE_PIPELINE_CLOZE_LESSONS_HPP
+
+// ==== legere/text/sentences.hpp
+#ifndef LEGERE_TEXT_SENTENCES_HPP
+#define LEGERE_TEXT_SENTENCES_HPP
+// Cutting a text into sentences, by its punctuation and line breaks. In doubt it cuts: an answer may cover
+// several sentences, but never part of one.
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+#include <vector>
+
+namespace legere {
+namespace tokenizing {
+
+/// Of scripts without spaces, where the next sentence follows at once.
+inline bool is_wide_stop(char32_t c) { return c == U'。' || c == U'！' || c == U'？'; }
+
+inline bool is_stop(char32_t c) {
+  return is_wide_stop(c) || std::u32string_view(U".!?…؟۔।").find(c) != std::u32string_view::npos;
+}
+
+inline bool closes_sentence(char32_t c) {
+  return is_stop(c) || c == '"' || c == '\'' || has_category(c, UTF8PROC_CATEGORY_PE) ||
+         has_category(c, UTF8PROC_CATEGORY_PF);
+}
+
+/// Whether the full stop at byte `at` ends an initial or a title.
+inline bool abbreviates(std::string_view text, std::size_t at) {
+  constexpr std::array<std::string_view, 8> titles{"Mr", "Mrs", "Ms", "Dr", "Prof", "St", "Gen", "vs"};
+  const std::size_t begin = start_of_run(text, 0, at, is_letter);
+  const std::string_view word = text.substr(begin, at - begin);
+  return text[at] == '.' &&
+         ((word.size() == 1 && word[0] >= 'A' && word[0] <= 'Z') || std::ranges::count(titles, word) > 0);
+}
+
+}  // namespace tokenizing
+
+/// In bytes, without the white space between them.
+inline std::vector<TextRange> split_sentences(std::string_view text) {
+  using namespace tokenizing;
+  std::vector<TextRange> sentences;
+  std::size_t begin = 0;
+  const auto cut = [&](std::size_t end) {
+    if (const TextRange sentence = trim(text, {begin, end}); sentence.size() > 0)
+      sentences.push_back(sentence);
+    begin = end;
+  };
+  for (std::size_t at = 0; at < text.size();) {
+    const auto [c, size] = code_point_at(text, at);
+    if (!is_stop(c) && c != '\n') {
+      at += size;
+      continue;
+    }
+    const std::size_t end = end_of_run(text, at, closes_sentence);
+    const std::size_t next = end_of_run(text, end, is_white_space);
+    const bool goes_on =
+        next < text.size() && has_category(code_point_at(text, next).value, UTF8PROC_CATEGORY_LL);
+    const bool blank_line = std::ranges::count(text.substr(end, next - end), '\n') > 1;
+    if (is_wide_stop(c) || blank_line || (next > end && !goes_on && !abbreviates(text, at))) cut(end);
+    at = next;
+  }
+  cut(text.size());
+  return sentences;
+}
+
+}  // namespace legere
+#endif  // LEGERE_TEXT_SENTENCES_HPP
 
 // ==== legere/text/words.hpp
 #ifndef LEGERE_TEXT_WORDS_HPP
@@ -18479,11 +18986,19 @@ inline bool is_word_boundary(std::string_view text, std::size_t byte) {
 // A passage's tokens, and the text that a span of them stands for.
 
 #include <algorithm>
+#include <memory>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
 namespace legere {
+
+/// Where answers may start and end. Boundaries, where there are any, decide alone.
+struct AnswerEdges {
+  bool whole_words = true;
+  Boundaries boundaries = Boundaries::none;
+};
 
 class TokenizedPassage {
  public:
@@ -18494,7 +19009,11 @@ class TokenizedPassage {
     bool may_end = false;
   };
 
-  TokenizedPassage(const Tokenizer& tokenizer, SharedText text, bool whole_words) : text_(std::move(text)) {
+  /// `given` are the caller's boundaries, in code points.
+  TokenizedPassage(const Tokenizer& tokenizer, SharedText text, AnswerEdges edges,
+                   std::span<const TextRange> given = {})
+      : text_(std::move(text)), given_(given.begin(), given.end()) {
+    const bool whole_words = edges.whole_words;
     Encoding encoding = tokenizer.encode(text_);
     ids_ = std::move(encoding.ids);
     const std::vector<TextRange>& offsets = encoding.offsets;
@@ -18510,11 +19029,17 @@ class TokenizedPassage {
       tokens_.push_back({bytes, visible && (!whole_words || is_word_boundary(text_, bytes.begin)),
                          visible && (!whole_words || is_word_boundary(text_, bytes.end))});
     }
+    if (edges.boundaries == Boundaries::sentences) bound_by(split_sentences(text_));
+    if (given.empty()) return;
+    require_within(text_, given);
+    bound_by(to_bytes(text_, given));
   }
 
   const SharedText& text() const { return text_; }
   const TokenIds& ids() const { return ids_; }
   const std::vector<Token>& tokens() const { return tokens_; }
+  const std::vector<TextRange>& given_boundaries() const { return given_; }
+  bool is_bounded() const { return bounded_; }
 
   /// The tokens that an answer's bytes touch, if any. Where several tokens share the first or last character,
   /// the innermost is taken, as transformers' examples do.
@@ -18531,11 +19056,43 @@ class TokenizedPassage {
     return TokenRange{first, end};
   }
 
+  /// The least range around `range` that keeps to the boundaries, if there is one.
+  std::optional<TokenRange> widened(TokenRange range) const {
+    if (!bounded_) return range;
+    while (range.begin > 0 && !tokens_[range.begin].may_start) --range.begin;
+    while (range.end < tokens_.size() && !tokens_[range.end - 1].may_end) ++range.end;
+    return tokens_[range.begin].may_start && tokens_[range.end - 1].may_end ? std::optional(range)
+                                                                            : std::nullopt;
+  }
+
  private:
+  /// A boundary inside a token moves out to the token's edge.
+  void bound_by(std::span<const TextRange> pieces) {
+    bounded_ = true;
+    for (Token& token : tokens_) token.may_start = token.may_end = false;
+    for (const TextRange piece : pieces) {
+      const TextRange visible = trim(text_, piece);
+      const std::optional<TokenRange> range = visible.size() > 0 ? tokens_of(visible) : std::nullopt;
+      if (range) tokens_[range->begin].may_start = tokens_[range->end - 1].may_end = true;
+    }
+  }
+
   SharedText text_;
+  std::vector<TextRange> given_;
+  bool bounded_ = false;
   TokenIds ids_;
   std::vector<Token> tokens_;
 };
+
+using TokenizedDocuments = std::vector<std::shared_ptr<const TokenizedPassage>>;
+
+struct DocumentWindow {
+  std::size_t document = 0;
+  TokenRange tokens{};
+};
+
+/// Start logit + end logit of a sequence's first token.
+inline double no_answer_score(const Logits& logits) { return logits.row(0)[0] + logits.row(0)[1]; }
 
 }  // namespace legere
 #endif  // LEGERE_PIPELINE_TOKENIZED_PASSAGE_HPP
@@ -18682,12 +19239,25 @@ class ClozeTask {
                              BatchQueue& queue, Choice& choice) {
       const auto readings = std::make_shared<ClozeReader::Readings>();
       for (const std::size_t option : all_options(example.options.size()))
-        readings->push_back({option, question->probe_of[option]});
+        readings->push_back(
+            {.option = option,
+             .probe = question->probe_of[option],
+             .in_each_view = std::vector<double>(options.window_scores ? question->views() : 0)});
+      if (options.window_scores) {
+        for (const TextRange bytes : reader_.places_of_views(example, *question))
+          choice.windows.push_back({bytes});
+      }
       reader_.find_best_views(queue, question, readings, {});
       queue.then([this, &example, &choice, readings, cut = question->cut] {
         std::vector<double> logits;
         for (const OptionReading& reading : *readings) logits.push_back(reader_.sign() * reading.score);
+        std::vector<WindowScores> windows = std::move(choice.windows);
+        for (std::size_t view = 0; view < windows.size(); ++view) {
+          for (const OptionReading& reading : *readings)
+            windows[view].scores.push_back(reading.in_each_view[view]);
+        }
         choice = Choice::from_logits(example.options, std::move(logits), reader_.head().higher_is_better);
+        choice.windows = std::move(windows);
         choice.question_cut = cut;
         choice.head = head().name;
       });
@@ -18701,7 +19271,7 @@ class ClozeTask {
     std::vector<Survey> surveys;
     for (const Example& example : examples) {
       const auto question = reader_.prepare(example, passages);
-      Survey& survey = surveys.emplace_back(Survey::of_lengths(question->longest_probe(), question->cut,
+      Survey& survey = surveys.emplace_back(Survey::of_lengths(question->length(), question->cut,
                                                                question->passage->size(), question->windows));
       if (!example.label) continue;
       const auto first = std::ranges::find(question->pieces, question->pieces.at(*example.label));
@@ -18718,7 +19288,7 @@ class ClozeTask {
   }
 
   /// Training data has nothing to say about this task's settings.
-  ClozeTask fitted_to(std::span<const Example> /*examples*/) const { return *this; }
+  ClozeTask fitted_to(std::span<const Example> /*examples*/, const Json& /*begun*/) const { return *this; }
 
   /// The set refers to this task, which must outlive it.
   TrainingSet training_set(std::span<const Example> examples, const LossFunction& loss) const {
@@ -18764,6 +19334,7 @@ class Fingerprint {
 
   Fingerprint& add(const SpanExample& example) {
     add(example.id).add(example.question).add(example.context.view());
+    for (const Document& other : example.other_documents) add(other.text.view());
     for (const Turn& turn : example.dialogue) add(turn.role).add(turn.utterance);
     for (const GoldAnswer& answer : example.answers.value_or(std::vector<GoldAnswer>{}))
       add(answer.text).add(concat(answer.start.value_or(-1)));
@@ -18774,6 +19345,19 @@ class Fingerprint {
   static std::string of(std::span<const Example> examples) {
     Fingerprint fingerprint;
     for (const Example& example : examples) fingerprint.add(example);
+    return fingerprint.text();
+  }
+
+  /// Apart from the texts', since only some runs read them.
+  static std::string of_boundaries(std::span<const SpanExample> examples) {
+    Fingerprint fingerprint;
+    const auto add_list = [&](std::span<const TextRange> list) {
+      fingerprint.add(concat(list.size())).add_bytes(list.data(), list.size_bytes());
+    };
+    for (const SpanExample& example : examples) {
+      add_list(example.boundaries);
+      for (const Document& other : example.other_documents) add_list(other.boundaries);
+    }
     return fingerprint.text();
   }
 
@@ -18832,6 +19416,7 @@ struct MemoryNeeds {
   int weight_copies = 4;  ///< In the master type: values, gradients, two moments, and any others.
   Index longest_sequence = 0;
   Index batch_tokens = 0;  ///< No batch has more.
+  Index key_copies = 0;    ///< The most segments that gather one token's keys and values, if any do.
 };
 
 /// The activations that a forward and a backward pass over `tokens` tokens take from the arena.
@@ -18882,7 +19467,8 @@ class MemoryPlan {
   Index activations(MicroBatching batching) const {
     const Index tokens =
         std::max(needs_.longest_sequence, std::min(batching.token_budget, needs_.batch_tokens));
-    return activation_bytes(shape_, device_, tokens, batching.recompute);
+    const Index gathered = needs_.key_copies * 4 * shape_.hidden * size_of(device_.activation_type);
+    return activation_bytes(shape_, device_, tokens, batching.recompute) + tokens * gathered;
   }
 
   Shape shape_;
@@ -18999,6 +19585,7 @@ struct FitOptions {
   std::function<bool()> should_stop{};
   std::function<void(const FitPlan&)> on_plan{};  ///< Before the first step.
   std::function<void(const std::string&)> on_warning{};
+  bool calibrate = true;  ///< For span, with a dev set: fit the confidence and the no-answer threshold on it.
 
   void check() const {
     const auto at_least_one = [](const char* what, std::optional<int> value) {
@@ -19293,8 +19880,8 @@ struct Course {
   TrainingSet set{};
   AnyOptimizer optimizer{};
   std::optional<O2u> o2u{};
-  std::function<double(const Learner&)> score_dev{};  ///< If there is a dev set.
-  std::optional<TrainingSet> dev_set{};               ///< If its loss is wanted too.
+  std::function<double(const Learner&, Index step)> score_dev{};  ///< If there is a dev set.
+  std::optional<TrainingSet> dev_set{};                           ///< If its loss is wanted too.
 
   /// O2U's first fit is stage 0, its cycles are stage 1, and the fit that gives the result is the last.
   int last_stage() const { return o2u ? 2 : 0; }
@@ -19313,10 +19900,12 @@ struct Course {
     // A dev score is taken on packed weights, exactly as a prediction is later.
     const bool best_in_memory =
         score_dev && options.keep != FitOptions::Keep::last && options.folder.path.empty();
+    require(set.size() > 0, "there is nothing to train on");
     const Index costliest = std::ranges::max(set.origins, {}, &SampleOrigin::tokens).tokens;
     return {4 + (optimizer.anchored ? 1 : 0) + (score_dev ? 1 : 0) + (best_in_memory ? 1 : 0),
             std::max(set.longest_sequence, dev_set ? dev_set->longest_sequence : 0),
-            costliest * std::max(*options.batch_size, o2u ? o2u->batch_size.value_or(1) : 1)};
+            costliest * std::max(*options.batch_size, o2u ? o2u->batch_size.value_or(1) : 1),
+            set.most_copies > 0 ? set.most_copies + 1 : 0};
   }
 
   /// Of a run that has ended.
@@ -19368,6 +19957,9 @@ class RunFolder {
   static constexpr int format = 1;
 
   static std::filesystem::path own_part(const std::filesystem::path& folder) { return folder / "legere-run"; }
+  static std::filesystem::path log_of(const std::filesystem::path& folder) {
+    return own_part(folder) / log_name;
+  }
 
   /// Refuses, without writing, a folder that no run could have with these options.
   static void require_usable(const RunFolderOptions& options) {
@@ -19378,6 +19970,13 @@ class RunFolder {
     if (access(existing.c_str(), W_OK | X_OK) != 0) fail_with_errno(existing, "cannot write");
     const Config found = read(options.path);
     if (found.values().empty() || (found.get("finished", false) && !options.reuse)) require_vacant(options);
+  }
+
+  /// The identity of the run that these options would go on with; empty if there is none.
+  static Json begun(const RunFolderOptions& options) {
+    const Config found = options.path.empty() ? Config() : read(options.path);
+    const bool goes_on = found.find<Json>("state") && (options.reuse || !found.get("finished", false));
+    return goes_on ? found.get("identity", Json::object()) : Json::object();
   }
 
   /// `identity` holds, by name, all that decides the result, and under "job" what kind of run this is. A text
@@ -19453,10 +20052,12 @@ class RunFolder {
   }
 
   /// A later legere may know more settings than the one that saved the run, so only the shared names count.
-  std::vector<std::string> changes_since(const Json& before) const {
+  std::vector<std::string> changes_since(Json before) const {
     std::vector<std::string> changes;
-    if (!before.empty() && before.value("job", Json()) != identity_.at("job"))
+    if (before.empty()) return changes;
+    if (before.value("job", Json()) != identity_.at("job"))
       return {concat("it is that of ", before.value("job", "another job"))};
+    before.emplace("boundaries", "none");  // A run that names none has none.
     for (const auto& [name, now] : identity_.items()) {
       if (!before.contains(name) || before[name] == now) continue;
       const auto spelled = [](const Json& value) { return value.is_null() ? "unset" : value.dump(); };
@@ -19960,7 +20561,7 @@ class Trainer {
   }
 
   void score_dev(bool at_end) {
-    DevScore score{state_.step(), course_->score_dev(*learner_)};
+    DevScore score{state_.step(), course_->score_dev(*learner_, state_.step())};
     if (const std::optional<TrainingSet>& set = course_->dev_set) {
       const std::vector<std::size_t> all = set->all_numbers();
       score.loss = 0;
@@ -20024,12 +20625,14 @@ struct FitJob {
   Course course{};
   std::function<Json()> identity{};  ///< Of the data and the policies.
   std::function<std::string(std::size_t example)> id_of{};
+  std::function<void(const Network& trained, const FitReport&)> finish{};  ///< On every rank, before saving.
   std::function<void(const Network& trained)> save{};
 };
 
 struct Fitted {
   Network network;
   FitReport report;
+  bool reused = false;  ///< The folder held this run, finished.
 };
 
 namespace detail {
@@ -20125,7 +20728,7 @@ inline Fitted fit_network(const Network& start, const FitJob& job, const FitOpti
   }
   if (folder && folder->finished()) {
     return {start.with_values(stored_parameters(Weights::open(folder->path()), start.model().table())),
-            detail::report_of(job, state, options)};
+            detail::report_of(job, state, options), true};
   }
 
   Learner learner =
@@ -20141,6 +20744,7 @@ inline Fitted fit_network(const Network& start, const FitJob& job, const FitOpti
   state = Trainer(learner, course, options, folder ? &*folder : nullptr, state).run();
 
   Fitted fitted{start.with_values(learner.parameters().source()), detail::report_of(job, state, options)};
+  job.finish(fitted.network, fitted.report);
   if (folder) {
     options.ranks.on_first([&] {
       job.save(fitted.network);
@@ -20274,16 +20878,18 @@ namespace legere {
 
 // Results travel between ranks whole, as JSON.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TextRange, begin, end)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, text, start, end, bytes, score, confidence)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Answer, text, start, end, bytes, score, confidence, spans, question_cut)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Choice, index, option, logits, scores, probabilities, question_cut, head)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, text, start, end, bytes, score, confidence, document)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Answer, text, start, end, bytes, score, confidence, document, spans,
+                                   question_cut, no_answer_score, no_answer_confidence)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WindowScores, bytes, scores)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Choice, index, option, logits, scores, probabilities, question_cut, head,
+                                   windows)
 
 template <class TaskType>
 auto predict_in_shares(const TaskType& task, const Network& network,
                        std::span<const typename TaskType::Example> examples, const PredictOptions& options) {
   if (options.ranks.count() == 1) return task.predict(network, examples, options);
-  const auto own = options.ranks.share(
-      examples, [](const auto& example) { return 1 + example.question.size() + example.context.size(); });
+  const auto own = options.ranks.share(examples, [](const auto& example) { return 1 + text_size(example); });
   std::vector<typename TaskType::Result> results;
   for (const Json& share :
        options.ranks.together([&] { return Json(task.predict(network, own, options)); })) {
@@ -20295,6 +20901,191 @@ auto predict_in_shares(const TaskType& task, const Network& network,
 }  // namespace legere
 #endif  // LEGERE_PIPELINE_SHARDING_HPP
 
+// ==== legere/task/calibration.hpp
+#ifndef LEGERE_TASK_CALIBRATION_HPP
+#define LEGERE_TASK_CALIBRATION_HPP
+// From a question's raw span scores to confidences, and to the decision to abstain.
+//
+//     confidence = ceiling * softmax(scores / temperature)
+//
+// The softmax is over the 20 best spans and "no answer", whose score is first lowered by the threshold. Both
+// steps keep the order of the candidates, and their confidences never sum to more than 1.
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+namespace legere {
+
+struct Calibration {
+  static constexpr std::size_t rivals = 20;
+
+  double temperature = 1;
+  double ceiling = 1;    ///< The chance that any of the candidates is right.
+  double threshold = 0;  ///< By how much "no answer" must outscore the best span.
+
+  friend bool operator==(const Calibration&, const Calibration&) = default;
+
+  static Calibration read(const Config& saved) {
+    const Calibration read{saved.get("temperature", 1.0), saved.get("confidence_ceiling", 1.0),
+                           saved.get("no_answer_threshold", 0.0)};
+    require(read.temperature > 0 && read.ceiling > 0 && read.ceiling <= 1, saved.source(),
+            ": temperature must be above 0, and confidence_ceiling above 0 and at most 1");
+    return read;
+  }
+
+  Json to_save() const {
+    if (*this == Calibration{}) return Json::object();
+    return {
+        {"temperature", temperature}, {"confidence_ceiling", ceiling}, {"no_answer_threshold", threshold}};
+  }
+
+  /// ln of the softmax's denominator. "No answer" always takes part, so that a lone span is not certain for
+  /// being alone.
+  double log_total(const Answer& raw) const {
+    std::vector<double> scores{(raw.no_answer_score - threshold) / temperature};
+    for (std::size_t i = 0; i < std::min(rivals, raw.spans.size()); ++i)
+      scores.push_back(raw.spans[i].score / temperature);
+    return log_sum_exp(scores);
+  }
+
+  bool abstains(const Answer& raw, bool may_abstain) const {
+    return raw.spans.empty() || (may_abstain && raw.no_answer_score - threshold > raw.spans.front().score);
+  }
+
+  /// The score that `apply` would give its answer.
+  double winning_score(const Answer& raw, bool may_abstain) const {
+    return abstains(raw, may_abstain) ? raw.no_answer_score - threshold : raw.spans.front().score;
+  }
+
+  double confidence(double score, double total) const {
+    return ceiling * std::exp(score / temperature - total);
+  }
+
+  /// Chooses the answer, and sets every confidence. `answer` lists at least the 20 best spans that there are.
+  void apply(Answer& answer, bool may_abstain) const {
+    const double total = log_total(answer);
+    for (Candidate& span : answer.spans) span.confidence = confidence(span.score, total);
+    const Candidate none{.score = answer.no_answer_score,
+                         .confidence = confidence(answer.no_answer_score - threshold, total)};
+    answer.no_answer_confidence = may_abstain || answer.spans.empty() ? none.confidence : 0;
+    static_cast<Candidate&>(answer) = abstains(answer, may_abstain) ? none : answer.spans.front();
+  }
+};
+
+}  // namespace legere
+#endif  // LEGERE_TASK_CALIBRATION_HPP
+
+// ==== legere/pipeline/calibrate.hpp
+#ifndef LEGERE_PIPELINE_CALIBRATE_HPP
+#define LEGERE_PIPELINE_CALIBRATE_HPP
+// Fitting a Calibration to a model's answers on labelled questions: first the threshold, for the best F1, and
+// then the temperature and the ceiling, so that a confidence is the chance of an exact match.
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace legere {
+namespace detail {
+
+/// Midway between two questions' margins; among equals, the nearest to 0.
+inline double best_threshold(std::span<const SpanExample> examples, std::span<const Answer> answers) {
+  std::vector<std::string> texts(answers.size());
+  const std::vector<double> abstaining = score(examples, texts).f1_each;
+  for (std::size_t i = 0; i < answers.size(); ++i)
+    texts[i] = answers[i].spans.empty() ? "" : answers[i].spans[0].text;
+  const std::vector<double> answering = score(examples, texts).f1_each;
+
+  std::vector<std::pair<double, double>> margins;  // With what answering gains.
+  for (std::size_t i = 0; i < answers.size(); ++i) {
+    if (answers[i].spans.empty()) continue;
+    margins.emplace_back(answers[i].no_answer_score - answers[i].spans[0].score,
+                         answering[i] - abstaining[i]);
+  }
+  if (margins.empty()) return 0;
+  std::ranges::sort(margins);
+  double best = std::min(0.0, margins.front().first - 1);
+  double best_gain = 0;
+  double gain = 0;
+  for (std::size_t i = 0; i < margins.size(); ++i) {
+    gain += margins[i].second;
+    const double low = margins[i].first;
+    const double high = i + 1 < margins.size() ? margins[i + 1].first : std::max(low + 2, 1.0);
+    const double threshold = low <= 0 && 0 < high ? 0 : (low + high) / 2;
+    const bool ties = std::abs(gain - best_gain) < 1e-9;
+    if (low < high && (ties ? std::abs(threshold) < std::abs(best) : gain > best_gain)) {
+      best = threshold;
+      best_gain = gain;
+    }
+  }
+  return best;
+}
+
+/// The ceiling of least log loss, by bisection on the loss's slope, and that loss.
+inline std::pair<double, double> best_ceiling(std::span<const double> shares,
+                                              std::span<const double> targets) {
+  double low = 0;
+  double high = 1;
+  for (int round = 0; round < 20; ++round) {
+    const double ceiling = (low + high) / 2;
+    double slope = 0;
+    for (std::size_t i = 0; i < shares.size(); ++i)
+      slope += (1 - targets[i]) * shares[i] / (1 - ceiling * shares[i]) - targets[i] / ceiling;
+    (slope > 0 ? high : low) = ceiling;
+  }
+  const double ceiling = (low + high) / 2;
+  double loss = 0;
+  for (std::size_t i = 0; i < shares.size(); ++i) {
+    const double confidence = std::max(ceiling * shares[i], 1e-300);
+    loss -= targets[i] * std::log(confidence) + (1 - targets[i]) * std::log1p(-confidence);
+  }
+  return {ceiling, loss};
+}
+
+}  // namespace detail
+
+/// `answers` list their 20 best spans. The threshold stays 0 unless the model may abstain, and `examples` has
+/// questions both with and without an answer.
+inline Calibration fit_calibration(std::span<const SpanExample> examples, std::span<const Answer> answers,
+                                   bool may_abstain) {
+  Calibration best;
+  const std::size_t unanswerable = detail::count_unanswerable(examples);
+  if (may_abstain && unanswerable > 0 && unanswerable < examples.size())
+    best.threshold = detail::best_threshold(examples, answers);
+
+  std::vector<std::string> texts;
+  texts.reserve(answers.size());
+  for (const Answer& answer : answers)
+    texts.push_back(best.abstains(answer, may_abstain) ? "" : answer.spans[0].text);
+  // Platt's targets, just short of 0 and 1, keep a small dev set from teaching certainty.
+  std::vector<double> targets = score(examples, texts).exact_each;
+  const auto right = static_cast<double>(std::ranges::count(targets, 1.0));
+  for (double& target : targets)
+    target = target == 1 ? (right + 1) / (right + 2) : 1 / (answers.size() - right + 2);
+
+  double least_loss = std::numeric_limits<double>::infinity();
+  std::vector<double> shares(answers.size());
+  for (int eighths = -24; eighths <= 48; ++eighths) {
+    const Calibration tried{.temperature = std::exp2(eighths / 8.0), .threshold = best.threshold};
+    std::ranges::transform(answers, shares.begin(), [&](const Answer& answer) {
+      return tried.confidence(tried.winning_score(answer, may_abstain), tried.log_total(answer));
+    });
+    if (const auto [ceiling, loss] = detail::best_ceiling(shares, targets); loss < least_loss) {
+      least_loss = loss;
+      best = {tried.temperature, ceiling, tried.threshold};
+    }
+  }
+  return best;
+}
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_CALIBRATE_HPP
+
 // ==== legere/pipeline/span_decoder.hpp
 #ifndef LEGERE_PIPELINE_SPAN_DECODER_HPP
 #define LEGERE_PIPELINE_SPAN_DECODER_HPP
@@ -20302,8 +21093,8 @@ auto predict_in_shares(const TaskType& task, const Network& network,
 //
 // It is exact: of all spans from s to e that lie in one window, are at most the longest allowed and start and
 // end where answers may, it keeps the best by the raw score  start_s + end_e.  Raw scores compare across
-// windows, which a softmax for each window would not. A piece of text counts once, at its best score.
-// "No answer" scores  start_0 + end_0  in the window where that is least.
+// windows and documents, which a softmax for each window would not. A piece of text counts once, at its best
+// score. "No answer" scores  start_0 + end_0  in the window where that is least.
 
 #include <algorithm>
 #include <cmath>
@@ -20324,15 +21115,19 @@ class SpanDecoder {
     bool no_answer = false;
     std::size_t top_k = 1;
     bool disjoint = false;  ///< Each of the top k is the best that overlaps none before it.
+    Calibration calibration{};
   };
 
-  SpanDecoder(std::shared_ptr<const TokenizedPassage> passage, const Rules& rules)
-      : passage_(std::move(passage)), rules_(rules), capacity_(std::max(candidates_needed(rules), rivals)) {}
+  SpanDecoder(TokenizedDocuments documents, const Rules& rules)
+      : documents_(std::move(documents)),
+        rules_(rules),
+        capacity_(std::max(candidates_needed(rules), Calibration::rivals)) {}
 
   /// `logits` is [sequence length, 2], and the window's first token is its row `first_row`.
-  void add_window(const Logits& logits, TokenRange window, std::size_t first_row) {
-    null_score_ = std::min(null_score_, logits.row(0)[0] + logits.row(0)[1]);
-    const auto& tokens = passage_->tokens();
+  void add_window(const Logits& logits, DocumentWindow in, std::size_t first_row) {
+    null_score_ = std::min(null_score_, no_answer_score(logits));
+    const TokenRange window = in.tokens;
+    const auto& tokens = documents_[in.document]->tokens();
     const auto row = [&](std::size_t token) { return logits.row(first_row + token - window.begin); };
     for (std::size_t start = window.begin; start < window.end; ++start) {
       if (!tokens[start].may_start) continue;
@@ -20341,42 +21136,41 @@ class SpanDecoder {
       for (std::size_t end = start; end < limit; ++end) {
         const double score = start_logit + row(end)[1];
         if (score >= threshold_ && tokens[end].may_end)
-          keep({score, {tokens[start].bytes.begin, tokens[end].bytes.end}});
+          keep({score, {in.document, {tokens[start].bytes.begin, tokens[end].bytes.end}}});
       }
     }
   }
 
   Answer finish() const {
-    // "No answer" always takes part, so that a lone candidate is not certain for being alone.
-    std::vector<double> scores{null_score_};
-    for (auto span = best_.begin(); span != best_.end() && scores.size() <= rivals; ++span)
-      scores.push_back(span->score);
-    const double total = log_sum_exp(scores);
-
-    std::vector<TextRange> bytes;
-    DisjointRanges listed;
-    for (auto span = best_.begin(); span != best_.end() && bytes.size() < rules_.top_k; ++span) {
-      if (!rules_.disjoint || listed.admit(span->bytes)) bytes.push_back(span->bytes);
-    }
-    const std::vector<TextRange> code_points = to_code_points(passage_->text(), bytes);
-
     Answer answer;
-    for (std::size_t i = 0; i < bytes.size(); ++i) {
-      const double score = scores_.at(bytes[i]);
-      answer.spans.push_back({std::string(passage_->text().substr(bytes[i].begin, bytes[i].size())),
-                              code_points[i].begin, code_points[i].end, bytes[i], score,
-                              std::exp(score - total)});
-    }
-    const bool abstains = best_.empty() || (rules_.no_answer && null_score_ > best_.begin()->score);
-    static_cast<Candidate&>(answer) =
-        abstains ? Candidate{.score = null_score_, .confidence = std::exp(null_score_ - total)}
-                 : answer.spans.front();
+    answer.no_answer_score = null_score_;
+    for (const auto& [score, place] : best_)
+      answer.spans.push_back({.bytes = place.bytes, .score = score, .document = place.document});
+    rules_.calibration.apply(answer, rules_.no_answer);
+    if (rules_.disjoint) drop_overlapping(answer.spans);
+    answer.spans.resize(std::min(answer.spans.size(), rules_.top_k));
+    answer.spans.shrink_to_fit();
+    add_texts(answer.spans);
+    if (answer.bytes.size() > 0) static_cast<Candidate&>(answer) = answer.spans.front();
     return answer;
   }
 
  private:
-  /// The spans among which confidence is shared.
-  static constexpr std::size_t rivals = 20;
+  void add_texts(std::vector<Candidate>& spans) const {
+    std::map<std::size_t, std::vector<Candidate*>> by_document;
+    for (Candidate& span : spans) by_document[span.document].push_back(&span);
+    for (const auto& [document, own] : by_document) {
+      const std::string_view text = documents_[document]->text();
+      std::vector<TextRange> bytes(own.size());
+      std::ranges::transform(own, bytes.begin(), &Candidate::bytes);
+      const std::vector<TextRange> code_points = to_code_points(text, bytes);
+      for (std::size_t i = 0; i < own.size(); ++i) {
+        own[i]->text = text.substr(bytes[i].begin, bytes[i].size());
+        own[i]->start = code_points[i].begin;
+        own[i]->end = code_points[i].end;
+      }
+    }
+  }
 
   /// A span of up to L tokens overlaps fewer than 2 L² others. The margin is for tokens that share a
   /// character.
@@ -20388,30 +21182,30 @@ class SpanDecoder {
 
   struct Scored {
     double score;
-    TextRange bytes;
+    SpanPlace place;
 
     /// Best first; among equals, the earlier and then the shorter.
     bool operator<(const Scored& other) const {
-      return score != other.score ? score > other.score : bytes < other.bytes;
+      return score != other.score ? score > other.score : place < other.place;
     }
   };
 
   void keep(const Scored& span) {
-    const auto [known, is_new] = scores_.try_emplace(span.bytes, span.score);
+    const auto [known, is_new] = scores_.try_emplace(span.place, span.score);
     if (!is_new) {
       if (known->second >= span.score) return;
-      best_.erase({std::exchange(known->second, span.score), span.bytes});
+      best_.erase({std::exchange(known->second, span.score), span.place});
     }
     best_.insert(span);
-    if (best_.size() > capacity_) scores_.erase(best_.extract(std::prev(best_.end())).value().bytes);
+    if (best_.size() > capacity_) scores_.erase(best_.extract(std::prev(best_.end())).value().place);
     if (best_.size() == capacity_) threshold_ = best_.rbegin()->score;
   }
 
-  std::shared_ptr<const TokenizedPassage> passage_;
+  TokenizedDocuments documents_;
   Rules rules_;
   std::size_t capacity_;
   std::set<Scored> best_;
-  std::map<TextRange, double> scores_;  ///< Of the spans in `best_`.
+  std::map<SpanPlace, double> scores_;  ///< Of the spans in `best_`.
   double threshold_ = -std::numeric_limits<double>::infinity();
   double null_score_ = std::numeric_limits<double>::infinity();
 };
@@ -20419,13 +21213,262 @@ class SpanDecoder {
 }  // namespace legere
 #endif  // LEGERE_PIPELINE_SPAN_DECODER_HPP
 
+// ==== legere/pipeline/span_reader.hpp
+#ifndef LEGERE_PIPELINE_SPAN_READER_HPP
+#define LEGERE_PIPELINE_SPAN_READER_HPP
+// From a span question to the sequences that the encoder reads: a window of one document in each.
+
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+struct SpanQuestion {
+  TokenIds ids{};
+  bool cut = false;
+  TokenizedDocuments documents{};
+  std::vector<DocumentWindow> windows{};
+};
+
+class SpanReader {
+ public:
+  using Cache = Passages<TokenizedPassage>;
+
+  SpanReader(AnyLongInput long_input, const Network& network, AnswerEdges edges)
+      : windowing_(std::move(long_input), Task::span, network),
+        tokenizer_(network.tokenizer()),
+        edges_(edges) {}
+
+  const Windowing& windowing() const { return windowing_; }
+  const AnswerEdges& edges() const { return edges_; }
+  void set_boundaries(Boundaries boundaries) { edges_.boundaries = boundaries; }
+
+  SpanQuestion prepare(const SpanExample& example, Cache& passages) const {
+    return detail::naming_example(example.id, [&] {
+      const auto [text, cut] = question_of(example);
+      SpanQuestion question{
+          tokenizer_.encode(std::string_view(text).substr(trim(text, {0, text.size()}).begin)).ids, cut};
+      // A dialogue comes newest turn first, so its oldest turns are the ones cut.
+      if (question.ids.size() > windowing_.longest_question()) {
+        question.ids.resize(windowing_.longest_question());
+        question.cut = true;
+      }
+      add_document(question, example.context, example.boundaries, passages);
+      for (const Document& other : example.other_documents)
+        add_document(question, other.text, other.boundaries, passages);
+      return question;
+    });
+  }
+
+  Sequence sequence(const SpanQuestion& question, DocumentWindow window) const {
+    return Sequence::pair(tokenizer_.pair_template(), question.ids,
+                          slice(question.documents[window.document]->ids(), window.tokens));
+  }
+
+  Index sequence_length(const SpanQuestion& question, DocumentWindow window) const {
+    return static_cast<Index>(Sequence::control_tokens(tokenizer_.pair_template()) + question.ids.size() +
+                              window.tokens.size());
+  }
+
+ private:
+  void add_document(SpanQuestion& question, const SharedText& text, std::span<const TextRange> boundaries,
+                    Cache& passages) const {
+    if (edges_.boundaries != Boundaries::given) boundaries = {};
+    const auto tokenize = [&] { return TokenizedPassage(tokenizer_, text, edges_, boundaries); };
+    auto passage = passages.get(text, tokenize);
+    // Questions on one text may each bring their own boundaries.
+    if (!std::ranges::equal(passage->given_boundaries(), boundaries))
+      passage = std::make_shared<const TokenizedPassage>(tokenize());
+    for (const TokenRange tokens : windowing_.windows(passage->ids().size(), question.ids.size()))
+      question.windows.push_back({question.documents.size(), tokens});
+    question.documents.push_back(std::move(passage));
+  }
+
+  Windowing windowing_;
+  Tokenizer tokenizer_;
+  AnswerEdges edges_;
+};
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_SPAN_READER_HPP
+
+// ==== legere/pipeline/span_lessons.hpp
+#ifndef LEGERE_PIPELINE_SPAN_LESSONS_HPP
+#define LEGERE_PIPELINE_SPAN_LESSONS_HPP
+// Training samples for the span task. A lesson is the windows that share one softmax: a single window, or all
+// of a question's.
+//
+//     L = (loss of the start + loss of the end) / 2
+//
+// The classes are "no answer", which is a sequence's first token, and the tokens that answers may start or
+// end with. A lone window without boundaries has all its tokens for classes, as in transformers.
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+/// The tokens of the first document that training points at: the gold answer, widened to the boundaries.
+/// Nothing, for an unanswerable question.
+inline std::optional<TokenRange> gold_tokens(const SpanExample& example, const SpanQuestion& question) {
+  if (example.answers->empty()) return std::nullopt;
+  const TextRange bytes = locate_answer(example);
+  return detail::naming_example(example.id, [&] {
+    const TokenizedPassage& passage = *question.documents.front();
+    const std::optional<TokenRange> tokens = passage.tokens_of(bytes);
+    require(tokens.has_value(), "the answer holds nothing that the tokenizer keeps");
+    const std::optional<TokenRange> widened = passage.widened(*tokens);
+    require(widened.has_value(), "the answer lies outside the example's boundaries");
+    return widened;
+  });
+}
+
+class SpanLessons {
+ public:
+  /// The set refers to `reader`, which must outlive it.
+  static TrainingSet training_set(const SpanReader& reader, std::span<const SpanExample> examples,
+                                  const LossFunction& loss) {
+    const auto lessons = std::make_shared<SpanLessons>(reader, loss);
+    TrainingSet set;
+    SpanReader::Cache passages(examples);
+    for (std::size_t i = 0; i < examples.size(); ++i) lessons->add(examples[i], i, passages, set);
+    set.build = [lessons](std::span<const std::size_t> numbers, BatchQueue&) {
+      std::vector<Sample> samples;
+      samples.reserve(numbers.size());
+      for (const std::size_t number : numbers) samples.push_back(lessons->sample(number));
+      return samples;
+    };
+    return set;
+  }
+
+  SpanLessons(const SpanReader& reader, LossFunction loss) : reader_(&reader), loss_(std::move(loss)) {}
+
+ private:
+  struct Lesson {
+    std::shared_ptr<const SpanQuestion> question;
+    std::span<const DocumentWindow> windows;
+    std::optional<TokenRange> answer;  ///< Only if it lies whole in one of the windows.
+  };
+
+  /// Where a class has its logit.
+  struct Place {
+    std::size_t window = 0;
+    std::size_t row = 0;
+  };
+
+  struct Classes {
+    std::vector<Place> places{};
+    std::size_t target = 0;
+  };
+
+  bool one_softmax() const { return reader_->windowing().policy().one_softmax; }
+
+  void add(const SpanExample& example, std::size_t position, SpanReader::Cache& passages, TrainingSet& set) {
+    const auto question = std::make_shared<const SpanQuestion>(reader_->prepare(example, passages));
+    const std::optional<TokenRange> answer = gold_tokens(example, *question);
+    const auto holds_answer = [&](DocumentWindow window) {
+      return answer && window.document == 0 && window.tokens.contains(*answer);
+    };
+    const std::span all(question->windows);
+    if (answer && std::ranges::none_of(all, holds_answer)) {
+      ++set.unreachable;
+      if (one_softmax()) return;  // It would teach that the whole passage has no answer.
+    }
+    const std::size_t each = one_softmax() ? all.size() : 1;
+    for (std::size_t first = 0; first < all.size(); first += each) {
+      const auto windows = all.subspan(first, each);
+      lessons_.push_back(
+          {question, windows, std::ranges::any_of(windows, holds_answer) ? answer : std::nullopt});
+      SampleOrigin& origin = set.origins.emplace_back(SampleOrigin{.example = position, .batch_share = each});
+      for (const DocumentWindow window : windows) {
+        const Index length = reader_->sequence_length(*question, window);
+        origin.tokens += length;
+        set.longest_sequence = std::max(set.longest_sequence, length);
+      }
+    }
+  }
+
+  /// `side` is 0 for the start and 1 for the end. Every window's first token is its row `first_row`.
+  Classes classes(const Lesson& lesson, std::span<const Logits> logits, std::size_t first_row,
+                  std::size_t side) const {
+    const TokenizedDocuments& documents = lesson.question->documents;
+    const std::size_t gold = !lesson.answer ? 0 : side == 0 ? lesson.answer->begin : lesson.answer->end - 1;
+    Classes found;
+    if (!one_softmax() && !documents[lesson.windows.front().document]->is_bounded()) {
+      for (std::size_t row = 0; row < logits.front().rows(); ++row) found.places.push_back({0, row});
+      if (lesson.answer) found.target = first_row + gold - lesson.windows.front().tokens.begin;
+      return found;
+    }
+
+    const auto logit = [&](Place place) { return logits[place.window].row(place.row)[side]; };
+    found.places.push_back(
+        {static_cast<std::size_t>(std::ranges::min_element(logits, {}, no_answer_score) - logits.begin()),
+         0});
+    std::map<std::pair<std::size_t, std::size_t>, std::size_t> class_of;  // By document and token.
+    for (std::size_t w = 0; w < lesson.windows.size(); ++w) {
+      const auto [document, tokens] = lesson.windows[w];
+      for (std::size_t token = tokens.begin; token < tokens.end; ++token) {
+        const TokenizedPassage::Token& edges = documents[document]->tokens()[token];
+        const bool is_gold = lesson.answer && document == 0 && token == gold;
+        if (!is_gold && !(side == 0 ? edges.may_start : edges.may_end)) continue;
+        const Place place{w, first_row + token - tokens.begin};
+        const auto [known, is_new] = class_of.try_emplace({document, token}, found.places.size());
+        if (is_new) found.places.push_back(place);
+        if (logit(place) > logit(found.places[known->second])) found.places[known->second] = place;
+        if (is_gold) found.target = known->second;
+      }
+    }
+    return found;
+  }
+
+  double loss(const Lesson& lesson, std::span<const Logits> logits, std::size_t first_row) const {
+    double total = 0;
+    for (std::size_t side = 0; side < 2; ++side) {
+      const auto [places, target] = classes(lesson, logits, first_row, side);
+      std::vector<double> values;
+      values.reserve(places.size());
+      for (const auto [window, row] : places) values.push_back(logits[window].row(row)[side]);
+      std::vector<double> gradient(places.size());
+      total += loss_(values, target, gradient);
+      for (std::size_t i = 0; i < places.size(); ++i)
+        logits[places[i].window].gradient_at(places[i].row, side) += gradient[i] / 2;
+    }
+    return total / 2;
+  }
+
+  Sample sample(std::size_t number) const {
+    const Lesson& lesson = lessons_[number];
+    Sample result;
+    for (std::size_t w = 0; w < lesson.windows.size(); ++w) {
+      result.sequences.push_back(reader_->sequence(*lesson.question, lesson.windows[w]));
+      result.sequences.back().key = RandomKey{number}[w];
+    }
+    result.loss = [this, &lesson, first_row = result.sequences.front().passage_begin](
+                      std::span<const Logits> logits) { return loss(lesson, logits, first_row); };
+    return result;
+  }
+
+  const SpanReader* reader_;
+  LossFunction loss_;
+  std::vector<Lesson> lessons_;
+};
+
+}  // namespace legere
+#endif  // LEGERE_PIPELINE_SPAN_LESSONS_HPP
+
 // ==== legere/pipeline/span_task.hpp
 #ifndef LEGERE_PIPELINE_SPAN_TASK_HPP
 #define LEGERE_PIPELINE_SPAN_TASK_HPP
-// The span task: from questions to windows, and from logits to answers or training samples.
+// The span task, as the engine sees it: from examples to answers, scores or training samples.
 
 #include <algorithm>
-#include <array>
 #include <memory>
 #include <span>
 #include <string>
@@ -20445,44 +21488,55 @@ class SpanTask {
 
   SpanTask(AnySpanHead head, AnyLongInput long_input, const Network& network)
       : head_(std::move(head)),
-        windowing_(std::move(long_input), kind, network),
-        tokenizer_(network.tokenizer()) {
+        reader_(std::move(long_input), network,
+                edges_of(head_.given, network.checkpoint().settings_for(kind))) {
     const Config saved = network.checkpoint().settings_for(kind);
-    const SpanSettings given = head_.settings();
-    max_answer_length_ = given.max_answer_length.value_or(saved.get("max_answer_length", 64));
-    no_answer_ = given.no_answer.value_or(saved.get("no_answer", false));
-    whole_words_ = given.whole_words.value_or(saved.get("whole_words", true));
+    max_answer_length_ = head_.given.max_answer_length.value_or(saved.get("max_answer_length", 64));
+    no_answer_ = head_.given.no_answer.value_or(saved.get("no_answer", false));
+    calibration_ = Calibration::read(saved);
     require(max_answer_length_ >= 1, "the maximum answer length must be at least 1 token, not ",
             max_answer_length_);
   }
 
   const AnyHead& head() const { return head_; }
-  const AnyLongInput& long_input() const { return windowing_.policy(); }
+  const AnyLongInput& long_input() const { return reader_.windowing().policy(); }
 
   Json to_save() const {
-    Json settings = windowing_.to_save();
+    Json settings = reader_.windowing().to_save();
     settings.update({{"max_answer_length", max_answer_length_},
                      {"no_answer", no_answer_},
-                     {"whole_words", whole_words_}});
+                     {"whole_words", reader_.edges().whole_words},
+                     {"boundaries", json_of(boundaries_names, reader_.edges().boundaries)}});
+    settings.update(calibration_.to_save());
     return settings;
   }
 
   /// Any text is a valid question and a valid passage.
-  static void check(std::span<const Example> examples) {
+  void check(std::span<const Example> examples) const {
     require_utf8_texts(examples);
-    for (const Example& example : examples) detail::naming_example(example.id, [&] { question_of(example); });
+    for (const Example& example : examples) {
+      detail::naming_example(example.id, [&] {
+        question_of(example);
+        check_boundaries(example.context, example.boundaries);
+        for (const Document& other : example.other_documents) {
+          require_utf8(other.text);
+          check_boundaries(other.text, other.boundaries);
+        }
+      });
+    }
   }
 
   std::vector<Answer> predict(const Network& network, std::span<const Example> examples,
                               const PredictOptions& options) const {
     require(options.top_k >= 1, "top_k must be at least 1, not ", options.top_k);
     const SpanDecoder::Rules rules{static_cast<std::size_t>(max_answer_length_), no_answer_,
-                                   static_cast<std::size_t>(options.top_k), options.disjoint};
-    Passages<TokenizedPassage> passages(examples);
-    const auto enqueue = [&](const Example&, const Question& question, BatchQueue& queue, Answer& answer) {
-      const auto decoder = std::make_shared<SpanDecoder>(question.passage, rules);
-      for (const TokenRange window : question.windows) {
-        Sequence input = sequence(question, window);
+                                   static_cast<std::size_t>(options.top_k), options.disjoint, calibration_};
+    SpanReader::Cache passages(examples);
+    const auto enqueue = [&](const Example&, const SpanQuestion& question, BatchQueue& queue,
+                             Answer& answer) {
+      const auto decoder = std::make_shared<SpanDecoder>(question.documents, rules);
+      for (const DocumentWindow window : question.windows) {
+        Sequence input = reader_.sequence(question, window);
         const std::size_t first_row = input.passage_begin;
         queue.add(std::move(input),
                   [=](const Logits& logits) { decoder->add_window(logits, window, first_row); });
@@ -20493,21 +21547,25 @@ class SpanTask {
       });
     };
     return predict_each<Answer>(
-        network, examples, options, [&](const Example& example) { return prepare(example, passages); },
-        enqueue);
+        network, examples, options,
+        [&](const Example& example) { return reader_.prepare(example, passages); }, enqueue);
   }
 
+  /// Of each example's own `context`.
   std::vector<Survey> survey(std::span<const Example> examples) const {
-    Passages<TokenizedPassage> passages(examples);
+    SpanReader::Cache passages(examples);
     std::vector<Survey> surveys;
     for (const Example& example : examples) {
-      const Question question = prepare(example, passages);
-      Survey& survey = surveys.emplace_back(Survey::of_lengths(
-          question.ids.size(), question.cut, question.passage->ids().size(), question.windows));
+      const SpanQuestion question = reader_.prepare(example, passages);
+      const TokenizedPassage& passage = *question.documents.front();
+      const std::vector<TokenRange> windows =
+          reader_.windowing().windows(passage.ids().size(), question.ids.size());
+      Survey& survey = surveys.emplace_back(
+          Survey::of_lengths(question.ids.size(), question.cut, passage.ids().size(), windows));
       if (!example.answers) continue;
-      if (example.answers->empty() && (no_answer_ || question.passage->ids().empty()))
+      if (example.answers->empty() && (no_answer_ || passage.ids().empty()))
         survey.best_exact = survey.best_f1 = 1;
-      AnswerReach reach(*question.passage, question.windows, max_answer_length_, survey);
+      AnswerReach reach(passage, windows, max_answer_length_, survey);
       for (const GoldAnswer& answer : *example.answers) reach.add(answer);
     }
     return surveys;
@@ -20515,140 +21573,72 @@ class SpanTask {
 
   static Metrics score(std::span<const Example> examples, std::span<const Answer> answers) {
     std::vector<std::string> texts(answers.size());
+    std::vector<double> confidences(answers.size());
     std::ranges::transform(answers, texts.begin(), &Answer::text);
-    return legere::score(examples, texts);
+    std::ranges::transform(answers, confidences.begin(), &Answer::confidence);
+    Metrics metrics = legere::score(examples, texts);
+    metrics.calibration_error = calibration_error(confidences, metrics.exact_each);
+    return metrics;
   }
 
   /// The task as it should decode after training on `examples`. Settings that the head gave stay as they are.
-  SpanTask fitted_to(std::span<const Example> examples) const {
+  /// `begun` is the identity of the run that this one goes on with, if any.
+  SpanTask fitted_to(std::span<const Example> examples, const Json& begun) const {
     require_labels(examples);
-    SpanTask fitted = *this;
-    Passages<TokenizedPassage> passages(examples);
+    SpanTask fitted = calibrated_as({});
+    if (!head_.given.boundaries && !begun.empty() && !begun.contains("boundaries"))
+      fitted.reader_.set_boundaries(Boundaries::none);
+    SpanReader::Cache passages(examples);
     for (const Example& example : examples) {
-      const std::optional<TokenRange> answer = gold_tokens(example, *tokenize(example, passages));
-      if (!answer && !head_.settings().no_answer) fitted.no_answer_ = true;
-      if (answer && !head_.settings().max_answer_length) {
+      const std::optional<TokenRange> answer =
+          gold_tokens(example, fitted.reader_.prepare(example, passages));
+      if (!answer && !head_.given.no_answer) fitted.no_answer_ = true;
+      if (answer && !head_.given.max_answer_length)
         fitted.max_answer_length_ = std::max(fitted.max_answer_length_, static_cast<int>(answer->size()));
-      }
     }
     return fitted;
   }
 
-  /// One sample for each window. The set refers to this task, which must outlive it.
+  /// The task calibrated on these answers, which it then decides again. They list their 20 best spans.
+  SpanTask calibrated_on(std::span<const Example> examples, std::span<Answer> answers) const {
+    SpanTask calibrated = *this;
+    calibrated.calibration_ = fit_calibration(examples, answers, no_answer_);
+    for (Answer& answer : answers) calibrated.calibration_.apply(answer, no_answer_);
+    return calibrated;
+  }
+
+  SpanTask calibrated_as(const Config& saved) const {
+    SpanTask calibrated = *this;
+    calibrated.calibration_ = Calibration::read(saved);
+    return calibrated;
+  }
+
+  /// The set refers to this task, which must outlive it.
   TrainingSet training_set(std::span<const Example> examples, const LossFunction& loss) const {
     require_labels(examples);
-    std::vector<Lesson> lessons;
-    TrainingSet set;
-    Passages<TokenizedPassage> passages(examples);
-    for (const Example& example : examples) {
-      const auto question = std::make_shared<const Question>(prepare(example, passages));
-      const std::optional<TokenRange> answer = gold_tokens(example, *question->passage);
-      bool taught = false;
-      for (const TokenRange window : question->windows) {
-        const bool holds_answer = answer && window.contains(*answer);
-        lessons.push_back({question, window, holds_answer ? answer : std::nullopt});
-        taught = taught || holds_answer;
-        const auto tokens = static_cast<Index>(Sequence::control_tokens(tokenizer_.pair_template()) +
-                                               question->ids.size() + window.size());
-        set.origins.push_back(
-            {.example = static_cast<std::size_t>(&example - examples.data()), .tokens = tokens});
-        set.longest_sequence = std::max(set.longest_sequence, tokens);
-      }
-      if (answer && !taught) ++set.unreachable;
-    }
-    set.build = [this, loss, lessons = std::move(lessons)](std::span<const std::size_t> numbers,
-                                                           BatchQueue&) {
-      std::vector<Sample> samples;
-      samples.reserve(numbers.size());
-      for (const std::size_t number : numbers)
-        samples.push_back(sample(lessons[number], RandomKey{number}, loss));
-      return samples;
-    };
-    return set;
+    return SpanLessons::training_set(reader_, examples, loss);
   }
 
  private:
-  struct Question {
-    TokenIds ids;
-    bool cut = false;
-    std::shared_ptr<const TokenizedPassage> passage;
-    std::vector<TokenRange> windows;
-  };
-
-  struct Lesson {
-    std::shared_ptr<const Question> question;
-    TokenRange window;
-    std::optional<TokenRange> answer;  ///< Only if it lies whole in the window.
-  };
-
-  std::shared_ptr<const TokenizedPassage> tokenize(const Example& example,
-                                                   Passages<TokenizedPassage>& passages) const {
-    return passages.get(example.context, [&] {
-      return detail::naming_example(
-          example.id, [&] { return TokenizedPassage(tokenizer_, example.context, whole_words_); });
-    });
+  /// A saved model that names no boundaries was trained without.
+  static AnswerEdges edges_of(const SpanSettings& given, const Config& saved) {
+    const auto name = saved.get<std::string>("boundaries", saved.values().empty() ? "given" : "none");
+    const auto* const found = std::ranges::find(boundaries_names, name);
+    require(found != boundaries_names.end(), saved.source(), ": boundaries must be one of ",
+            comma_separated(boundaries_names));
+    return {given.whole_words.value_or(saved.get("whole_words", true)),
+            given.boundaries.value_or(static_cast<Boundaries>(found - boundaries_names.begin()))};
   }
 
-  Question prepare(const Example& example, Passages<TokenizedPassage>& passages) const {
-    Question question;
-    detail::naming_example(example.id, [&] {
-      const auto [text, cut] = question_of(example);
-      question.ids = tokenizer_.encode(std::string_view(text).substr(trim(text, {0, text.size()}).begin)).ids;
-      question.cut = cut;
-    });
-    // A dialogue comes newest turn first, so its oldest turns are the ones cut.
-    if (question.ids.size() > windowing_.longest_question()) {
-      question.ids.resize(windowing_.longest_question());
-      question.cut = true;
-    }
-    question.passage = tokenize(example, passages);
-    question.windows = windowing_.windows(question.passage->ids().size(), question.ids.size());
-    return question;
-  }
-
-  /// Nothing, for an unanswerable question.
-  static std::optional<TokenRange> gold_tokens(const Example& example, const TokenizedPassage& passage) {
-    if (example.answers->empty()) return std::nullopt;
-    const std::optional<TokenRange> tokens = passage.tokens_of(locate_answer(example));
-    require(tokens.has_value(), "example \"", example.id,
-            "\": the answer holds nothing that the tokenizer keeps");
-    return tokens;
-  }
-
-  Sequence sequence(const Question& question, TokenRange window) const {
-    return Sequence::pair(tokenizer_.pair_template(), question.ids, slice(question.passage->ids(), window));
-  }
-
-  /// L = (loss of the start + loss of the end) / 2, each over the sequence's real tokens.
-  Sample sample(const Lesson& lesson, RandomKey key, const LossFunction& loss) const {
-    Sequence input = sequence(*lesson.question, lesson.window);
-    input.key = key[0];
-    std::array<std::size_t, 2> targets{0, 0};
-    if (lesson.answer) {
-      const std::size_t start = input.passage_begin + lesson.answer->begin - lesson.window.begin;
-      targets = {start, start + lesson.answer->size() - 1};
-    }
-    return {{std::move(input)}, [targets, &loss](std::span<const Logits> outputs) {
-              const Logits& logits = outputs.front();
-              std::vector<double> column(logits.rows());
-              std::vector<double> gradient(logits.rows());
-              double total = 0;
-              for (std::size_t side = 0; side < 2; ++side) {
-                for (std::size_t i = 0; i < column.size(); ++i) column[i] = logits.row(i)[side];
-                total += loss(column, targets[side], gradient);
-                for (std::size_t i = 0; i < column.size(); ++i)
-                  logits.gradient_at(i, side) += gradient[i] / 2;
-              }
-              return total / 2;
-            }};
+  void check_boundaries(std::string_view text, std::span<const TextRange> boundaries) const {
+    if (reader_.edges().boundaries == Boundaries::given) require_within(text, boundaries);
   }
 
   AnySpanHead head_;
-  Windowing windowing_;
-  Tokenizer tokenizer_;
+  SpanReader reader_;
   int max_answer_length_ = 0;
   bool no_answer_ = false;
-  bool whole_words_ = true;
+  Calibration calibration_;
 };
 
 }  // namespace legere
@@ -20763,6 +21753,7 @@ inline GradientCheck check_gradients(Learner& learner, const TrainingSet& set, R
 // The long members are defined outside the class, which lets a build compile them just once.
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -20810,6 +21801,10 @@ class Engine {
   /// The same, scoring `dev` on the way, and keeping the model that does best on it.
   FitReport fit(std::span<const Example> examples, std::span<const Example> dev, FitOptions options);
 
+  /// For span: fits the confidence and the no-answer threshold on labelled examples, as `fit` does on its dev
+  /// set. Returns the metrics on them that result.
+  Metrics calibrate(std::span<const Example> dev, const PredictOptions& options = {});
+
   /// Writes a checkpoint folder: weights in fp32, config, tokenizer, and the settings in legere.json.
   void save(const std::filesystem::path& folder, const SaveOptions& options = {}) const;
 
@@ -20846,11 +21841,19 @@ class Engine {
     AnyLongInput long_input{};
     std::shared_ptr<const Device> device{};
     bool for_training = false;
+    bool long_input_is_default = false;  ///< The caller gave no value of it.
   };
 
   Engine(const Checkpoint& checkpoint, const Policies& policies);
 
  private:
+  struct DevResult {
+    TaskType task;
+    Metrics metrics;
+  };
+
+  static DevResult score_dev(const TaskType& task, const Network& network, std::span<const Example> dev,
+                             PredictOptions options, bool calibrates);
   Json identity(const TaskType& task, std::span<const Example> examples, std::span<const Example> dev) const;
 
   AnyLoss loss_;
@@ -20867,6 +21870,11 @@ Engine<T>::Engine(const Checkpoint& checkpoint, const Policies& policies)
       task_(policies.head, policies.long_input, network_) {
   if (const auto problem = pairing_problem(T::kind, policies.head, loss_, policies.long_input))
     fail(*problem);
+  require(
+      !policies.long_input_is_default || policies.long_input.shares_passage ||
+          !checkpoint.settings_for(T::kind).get("shares_passage", false),
+      checkpoint.name,
+      " was trained with SharedPassage; name that policy, or pass load a value of another to read with it");
   if (network_.is_ready() && !policies.for_training) network_.packed();
 }
 
@@ -20913,33 +21921,68 @@ auto Engine<T>::score(std::span<const Example> examples, std::span<const Result>
 }
 
 template <class T>
+auto Engine<T>::score_dev(const T& task, const Network& network, std::span<const Example> dev,
+                          PredictOptions options, [[maybe_unused]] bool calibrates) -> DevResult {
+  options.top_k = Calibration::rivals;
+  options.disjoint = false;
+  std::vector<Result> results = predict_in_shares(task, network, dev, options);
+  if constexpr (T::kind == Task::span) {
+    if (calibrates) return {task.calibrated_on(dev, results), score(dev, results)};
+  }
+  return {task, score(dev, results)};
+}
+
+template <class T>
+auto Engine<T>::calibrate(std::span<const Example> dev, const PredictOptions& options) -> Metrics {
+  require(T::kind == Task::span, "only a span model has a confidence and a threshold to calibrate");
+  require_labels(dev);
+  check(dev);
+  DevResult result = score_dev(task_, network_, dev, options, true);
+  task_ = result.task;
+  return std::move(result.metrics);
+}
+
+template <class T>
 FitReport Engine<T>::fit(std::span<const Example> examples, std::span<const Example> dev,
                          FitOptions options) {
   options.check();
-  options.batch_size = options.batch_size.value_or(T::usual_batch_size);
   require(!options.patience || !dev.empty(), "stopping early needs a dev set");
   if (!dev.empty()) require_labels(dev);
   check(dev);
-  const T task = task_.fitted_to(examples);
-  FitJob job{.course = {task.training_set(examples, loss_.evaluate), optimizer_, task.long_input().o2u},
-             .identity = [&] { return identity(task, examples, dev); },
-             .id_of = [&](std::size_t example) { return examples[example].id; },
-             .save =
-                 [&](const Network& trained) {
-                   save_checkpoint(trained, task.head(), task.to_save(), options.folder.path,
-                                   {.overwrite = true});
-                 }};
+  const T task = task_.fitted_to(examples, RunFolder::begun(options.folder));
+  const bool calibrates = T::kind == Task::span && options.calibrate && !dev.empty();
+  std::map<Index, T> calibrated;  // By the step at which the model was scored.
+  T result = task;
+  FitJob job{
+      .course = {task.training_set(examples, loss_.evaluate), optimizer_, task.long_input().o2u},
+      .identity = [&] { return identity(task, examples, dev); },
+      .id_of = [&](std::size_t example) { return examples[example].id; },
+      .finish =
+          [&](const Network& trained, const FitReport& report) {
+            if (!calibrates) return;
+            const auto known = calibrated.find(report.kept->step);  // Unless the run resumed since.
+            result = known != calibrated.end()
+                         ? known->second
+                         : score_dev(task, trained, dev,
+                                     {.on_progress = options.on_progress, .ranks = options.ranks}, true)
+                               .task;
+          },
+      .save =
+          [&](const Network& trained) {
+            save_checkpoint(trained, task.head(), result.to_save(), options.folder.path, {.overwrite = true});
+          }};
+  options.batch_size = job.course.set.samples_in(options.batch_size.value_or(T::usual_batch_size));
   if (job.course.o2u) job.course.o2u->check();
   if (!dev.empty()) {
     const auto on_progress = [&options](const Progress& progress) {
       options.stop_if_asked();
       if (options.on_progress) options.on_progress(progress);
     };
-    job.course.score_dev = [&, on_progress](const Learner& learner) {
-      const Network so_far = network_.with_values(learner.parameters().source());
-      const auto results =
-          predict_in_shares(task, so_far, dev, {.on_progress = on_progress, .ranks = options.ranks});
-      return score(dev, results).measures().back().value;
+    job.course.score_dev = [&, on_progress](const Learner& learner, Index step) {
+      const DevResult scored = score_dev(task, network_.with_values(learner.parameters().source()), dev,
+                                         {.on_progress = on_progress, .ranks = options.ranks}, calibrates);
+      calibrated.insert_or_assign(step, scored.task);
+      return scored.metrics.measures().back().value;
     };
     if (options.keep == FitOptions::Keep::least_loss)
       job.course.dev_set = task.training_set(dev, loss_.evaluate);
@@ -20947,8 +21990,11 @@ FitReport Engine<T>::fit(std::span<const Example> examples, std::span<const Exam
 
   network_ = network_.without_packed_weights();  // Training needs their memory.
   Fitted fitted = fit_network(network_, job, options);
+  if constexpr (T::kind == Task::span) {
+    if (fitted.reused) result = task.calibrated_as(Config(options.folder.path / settings_file));
+  }
   network_ = fitted.network;
-  task_ = task;
+  task_ = result;
   return std::move(fitted.report);
 }
 
@@ -20957,6 +22003,10 @@ Json Engine<T>::identity(const T& task, std::span<const Example> examples,
                          std::span<const Example> dev) const {
   Json identity = task.to_save();
   identity.update({{"the training data", Fingerprint::of(examples)}, {"the dev data", Fingerprint::of(dev)}});
+  if constexpr (T::kind == Task::span) {
+    if (identity.at("boundaries") == "given")
+      identity["the boundaries"] = Fingerprint::of_boundaries(examples) + Fingerprint::of_boundaries(dev);
+  }
   add_policy(identity, "head", task.head().name, task.head().recorded);
   add_policy(identity, "loss", loss_.name, loss_.recorded);
   add_policy(identity, "optimizer", optimizer_.name, optimizer_.recorded);
@@ -21129,7 +22179,8 @@ class BasicPipeline : public Engine<detail::TaskOf<H>> {
                           .optimizer = AnyOptimizer::of(given_or_default<O>(settings...)),
                           .long_input = AnyLongInput::of(given_or_default<I>(settings...)),
                           .device = given_or_default<B>(settings...).open(),
-                          .for_training = given_or_default<LoadOptions>(settings...).for_training});
+                          .for_training = given_or_default<LoadOptions>(settings...).for_training,
+                          .long_input_is_default = !detail::OneOf<I, Settings...>});
   }
 
  private:
@@ -21187,7 +22238,8 @@ using Encoders = Catalogue<AnyEncoder, Electra<>, Roberta<>, Albert<>, Bert<>, D
 using ClozeHeads = Catalogue<AnyClozeHead, Discriminator, Ranker, MaskedLm>;
 using Losses = Catalogue<AnyLoss, Bce, CrossEntropy, BiTempered>;
 using Optimizers = Catalogue<AnyOptimizer, Adam, RecAdam>;
-using LongInputs = Catalogue<AnyLongInput, WindowMin, SlidingWindow, Truncate, AutoDenoise, UpperAttention>;
+using LongInputs = Catalogue<AnyLongInput, WindowMin, SlidingWindow, Truncate, AutoDenoise, UpperAttention,
+                             SharedPassage, GlobalSoftmax>;
 
 /// Whichever built-in encoder the checkpoint's model_type names.
 struct AutoEncoder {
@@ -21243,8 +22295,11 @@ inline AnyClozeHead own_cloze_head(const Checkpoint& checkpoint) {
 // copies of one member give that member's result.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
+#include <limits>
+#include <map>
 #include <numeric>
 #include <set>
 #include <span>
@@ -21253,9 +22308,23 @@ inline AnyClozeHead own_cloze_head(const Checkpoint& checkpoint) {
 
 namespace legere {
 
-/// What the members of a cloze ensemble average. Logits are on one scale only under one head, so `automatic`
-/// is logits where the members share their head, and otherwise probabilities.
-enum class Average : std::uint8_t { automatic, logits, probabilities };
+/// What the members of an ensemble average.
+enum class Average : std::uint8_t {
+  /// For cloze, logits where the members share their head, and otherwise probabilities: logits are on one
+  /// scale only under one head. For span, nothing: the most confident member answers.
+  automatic,
+  logits,  ///< For cloze.
+  probabilities,
+  votes,  ///< For span, as is the next.
+  most_confident,
+};
+inline constexpr std::array average_names{"auto", "logits", "probabilities", "votes", "most-confident"};
+
+/// Throws unless the rule suits the task.
+inline void require_rule(Task task, Average average) {
+  require(task == Task::span ? average != Average::logits : average < Average::votes, "an ensemble for ",
+          name_of(task), " cannot go by ", average_names.at(static_cast<std::size_t>(average)));
+}
 
 namespace detail {
 
@@ -21275,15 +22344,52 @@ inline double log_mean_exp(std::vector<double> values) {
 }
 
 inline bool more_confident(const Candidate& one, const Candidate& other) {
-  return std::tie(one.confidence, one.score, other.bytes) >
-         std::tie(other.confidence, other.score, one.bytes);
+  return std::tuple(one.confidence, one.score, other.place()) >
+         std::tuple(other.confidence, other.score, one.place());
 }
 
-inline void drop_overlapping_spans(Choice& /*has none*/) {}
+/// Best first, each piece of text once.
+inline std::vector<Candidate> by_highest_confidence(std::span<const Answer> members) {
+  std::vector<Candidate> all(members.begin(), members.end());
+  for (const Answer& member : members) all.insert(all.end(), member.spans.begin(), member.spans.end());
+  std::ranges::sort(all, more_confident);
+  std::set<SpanPlace> listed;
+  std::erase_if(all, [&](const Candidate& span) { return !listed.insert(span.place()).second; });
+  return all;
+}
 
-inline void drop_overlapping_spans(Answer& answer) {
-  DisjointRanges listed;
-  std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.admit(span.bytes); });
+/// Likewise, where a member that does not list a span gives it 0. Votes, if they count, come before that.
+inline std::vector<Candidate> by_mean_confidence(std::span<const Answer> members, bool count_votes) {
+  struct Tally {
+    std::vector<double> confidences;
+    int votes = 0;
+  };
+  std::map<SpanPlace, Tally> tallies;
+  std::vector<Candidate> all = by_highest_confidence(members);
+  for (const Answer& member : members) {
+    ++tallies[member.place()].votes;
+    for (const Candidate& span : member.spans) tallies[span.place()].confidences.push_back(span.confidence);
+    tallies[{}].confidences.push_back(member.found() ? member.no_answer_confidence : member.confidence);
+  }
+  if (std::ranges::all_of(all, &Candidate::found) && std::ranges::max(tallies[{}].confidences) > 0)
+    all.push_back({.score = std::ranges::max(members, {}, &Answer::no_answer_score).no_answer_score});
+  for (Candidate& span : all) {
+    std::vector<double>& confidences = tallies[span.place()].confidences;
+    confidences.resize(members.size());
+    span.confidence = steady_mean(confidences);
+  }
+  std::ranges::sort(all, more_confident);
+  if (count_votes)
+    std::ranges::stable_sort(all, std::greater{},
+                             [&](const Candidate& span) { return tallies[span.place()].votes; });
+  return all;
+}
+
+inline void shorten_list(Choice& /*has none*/, bool /*disjoint*/, std::size_t /*top_k*/) {}
+
+inline void shorten_list(Answer& answer, bool disjoint, std::size_t top_k) {
+  if (disjoint) drop_overlapping(answer.spans);
+  answer.spans.resize(std::min(top_k, answer.spans.size()));
 }
 
 }  // namespace detail
@@ -21292,6 +22398,7 @@ inline void drop_overlapping_spans(Answer& answer) {
 inline Choice combine(const ClozeExample& example, std::span<const Choice> members,
                       Average average = Average::automatic) {
   require(!members.empty(), "an ensemble needs a member");
+  require_rule(Task::cloze, average);
   const auto all = [&](const auto& holds) { return std::ranges::all_of(members, holds); };
   require(all([&](const Choice& member) { return member.scores.size() == example.options.size(); }),
           "every member must score the question's ", example.options.size(), " options");
@@ -21315,31 +22422,39 @@ inline Choice combine(const ClozeExample& example, std::span<const Choice> membe
   return choice;
 }
 
-/// The most confident member's answer (Bachina et al. 2021, section 4). Spans are compared by their place in
-/// the text, so the members need not share a tokenizer.
+/// The most confident member's answer (Bachina et al. 2021, section 4); or the span with the highest mean
+/// confidence; or that with the most votes. Spans are compared by their place in the text, so the members
+/// need not share a tokenizer.
 inline Answer combine(const SpanExample& /*example*/, std::span<const Answer> members,
-                      Average /*for cloze*/ = {}) {
+                      Average average = Average::automatic) {
   require(!members.empty(), "an ensemble needs a member");
+  require_rule(Task::span, average);
+  const bool pooled = average == Average::probabilities || average == Average::votes;
   Answer answer;
-  static_cast<Candidate&>(answer) = *std::ranges::min_element(members, detail::more_confident);
+  answer.spans = pooled ? detail::by_mean_confidence(members, average == Average::votes)
+                        : detail::by_highest_confidence(members);
+  static_cast<Candidate&>(answer) = answer.spans.front();
   answer.question_cut = std::ranges::any_of(members, &Answer::question_cut);
+  std::vector<double> scores, confidences;
   std::size_t top_k = 0;
   for (const Answer& member : members) {
-    answer.spans.insert(answer.spans.end(), member.spans.begin(), member.spans.end());
+    scores.push_back(member.no_answer_score);
+    confidences.push_back(member.no_answer_confidence);
     top_k = std::max(top_k, member.spans.size());
   }
-  std::ranges::sort(answer.spans, detail::more_confident);
-  std::set<TextRange> listed;
-  std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.insert(span.bytes).second; });
-  answer.spans.resize(std::min(top_k, answer.spans.size()));
+  answer.no_answer_score = detail::steady_mean(scores);
+  answer.no_answer_confidence = detail::steady_mean(confidences);
+  std::erase_if(answer.spans, [](const Candidate& span) { return !span.found(); });
+  detail::shorten_list(answer, false, top_k);
   return answer;
 }
 
 /// `members[m][i]` is member m's result for `examples[i]`. With `disjoint`, a listed span that overlaps a
-/// better one, as another member's may, is dropped.
+/// better one, as another member's may, is dropped. At most `top_k` stay.
 template <class Examples, class Result>
 std::vector<Result> combine_all(const Examples& examples, const std::vector<std::vector<Result>>& members,
-                                Average average = Average::automatic, bool disjoint = false) {
+                                Average average = Average::automatic, bool disjoint = false,
+                                std::size_t top_k = std::numeric_limits<std::size_t>::max()) {
   for (const auto& member : members)
     require(member.size() == examples.size(), member.size(), " results for ", examples.size(), " examples");
   std::vector<Result> combined;
@@ -21348,7 +22463,7 @@ std::vector<Result> combine_all(const Examples& examples, const std::vector<std:
     for (std::size_t m = 0; m < members.size(); ++m) row[m] = members[m][i];
     const auto failed = std::ranges::find_if(row, [](const Result& result) { return !result.error.empty(); });
     combined.push_back(failed != row.end() ? *failed : combine(examples[i], row, average));
-    if (disjoint) detail::drop_overlapping_spans(combined.back());
+    detail::shorten_list(combined.back(), disjoint, top_k);
   }
   return combined;
 }
@@ -21382,6 +22497,22 @@ inline std::vector<std::size_t> best_members(std::span<const double> scores, std
 
 namespace legere {
 
+/// The results of `count` members as one. `predict(member, options)` gives those of each.
+template <class Examples, class Predict>
+auto predict_together(const Examples& examples, std::size_t count, Average average,
+                      const PredictOptions& options, const Predict& predict) {
+  PredictOptions for_members = options;
+  if (average == Average::probabilities || average == Average::votes) {
+    // A span's mean confidence needs each member's whole list.
+    for_members.top_k = options.top_k < 1 ? options.top_k : std::max<int>(options.top_k, Calibration::rivals);
+    for_members.disjoint = false;
+  }
+  std::vector<decltype(predict(0, options))> results;
+  results.reserve(count);
+  for (std::size_t member = 0; member < count; ++member) results.push_back(predict(member, for_members));
+  return combine_all(examples, results, average, options.disjoint, options.top_k);
+}
+
 /// A member is a pipeline, or an ensemble, whose members it then takes as its own.
 template <class First, class... Others>
 class Ensemble {
@@ -21413,6 +22544,7 @@ class Ensemble {
   const std::vector<Member>& members() const { return members_; }
 
   Ensemble averaging(Average average) const {
+    require_rule(std::is_same_v<Result, Answer> ? Task::span : Task::cloze, average);
     Ensemble changed = *this;
     changed.average_ = average;
     return changed;
@@ -21435,10 +22567,10 @@ class Ensemble {
   }
 
   std::vector<Result> predict(std::span<const Example> examples, const PredictOptions& options = {}) const {
-    std::vector<std::vector<Result>> results;
-    results.reserve(members_.size());
-    for (const Member& member : members_) results.push_back(member.predict(examples, options));
-    return combine_all(examples, results, average_, options.disjoint);
+    return predict_together(examples, members_.size(), average_, options,
+                            [&](std::size_t member, const PredictOptions& own) {
+                              return members_[member].predict(examples, own);
+                            });
   }
 
   Metrics evaluate(std::span<const Example> examples, const PredictOptions& options = {}) const {
@@ -21482,20 +22614,24 @@ enum class PredictionFormat : std::uint8_t { jsonl, squad, dialdoc, recam };
 namespace detail {
 
 inline OrderedJson span_fields(const Candidate& span) {
-  return {{"answer", span.text},
-          {"start", span.start},
-          {"end", span.end},
-          {"score", span.score},
-          {"confidence", span.confidence}};
+  OrderedJson fields{{"answer", span.text},
+                     {"start", span.start},
+                     {"end", span.end},
+                     {"score", span.score},
+                     {"confidence", span.confidence}};
+  if (span.document > 0) fields["document"] = span.document;
+  return fields;
 }
 
-inline Candidate read_span_fields(const Json& line, std::string_view passage) {
+inline Candidate read_span_fields(const Json& line, const SpanExample& example) {
   Candidate span{text_field(line, {"answer"}),
                  as_index(required_field(line, {"start"}), "start"),
                  as_index(required_field(line, {"end"}), "end"),
                  {},
                  required_field(line, {"score"}),
-                 required_field(line, {"confidence"})};
+                 required_field(line, {"confidence"}),
+                 as_index(line.value("document", Json(0U)), "document")};
+  const std::string_view passage = document_of(example, span.document);
   const std::size_t begin = byte_after_code_points(passage, span.start);
   require(begin <= passage.size() && passage.substr(begin).starts_with(span.text),
           "the passage does not have ", in_quotes(span.text), " at ", span.start);
@@ -21532,6 +22668,7 @@ inline OrderedJson prediction_line(const std::string& id, const Answer& answer, 
   if (top_k > 1) {
     line["spans"] = OrderedJson::array();
     for (const Candidate& span : answer.spans) line["spans"].push_back(detail::span_fields(span));
+    if (answer.no_answer_confidence > 0) line["no_answer_confidence"] = answer.no_answer_confidence;
   }
   if (answer.question_cut) line["question_cut"] = true;
   return line;
@@ -21628,17 +22765,652 @@ inline std::vector<Answer> read_predictions(std::span<const SpanExample> example
                                             const std::filesystem::path& file) {
   std::vector<Answer> answers;
   detail::for_each_prediction_line(examples, file, [&](const SpanExample& example, const Json& line) {
-    Answer& answer = answers.emplace_back(Answer{detail::read_span_fields(line, example.context)});
+    Answer& answer = answers.emplace_back(Answer{detail::read_span_fields(line, example)});
     for (const Json& span : line.value("spans", Json::array()))
-      answer.spans.push_back(detail::read_span_fields(span, example.context));
+      answer.spans.push_back(detail::read_span_fields(span, example));
     if (answer.spans.empty() && answer.found()) answer.spans.push_back(answer);
     answer.question_cut = line.value("question_cut", false);
+    answer.no_answer_confidence = line.value("no_answer_confidence", 0.0);
   });
   return answers;
 }
 
 }  // namespace legere
 #endif  // LEGERE_PIPELINE_PREDICTION_FILES_HPP
+
+// ==== legere/report/markup.hpp
+#ifndef LEGERE_REPORT_MARKUP_HPP
+#define LEGERE_REPORT_MARKUP_HPP
+// Numbers as text, and users' text made to stay text: on a terminal, in a page and in a spreadsheet.
+
+#include <iomanip>
+#include <string>
+#include <string_view>
+
+namespace legere::markup {
+
+inline std::string decimals(double value, int places) {
+  return concat(std::fixed, std::setprecision(places), value);
+}
+
+/// Control characters become spaces, so that a text stays on its line and cannot steer a terminal.
+inline std::string one_line(std::string_view text) {
+  std::string line;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const auto byte = static_cast<unsigned char>(text[at]);
+    // U+0080 to U+009F are controls too.
+    const bool two_byte_control =
+        byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
+    line += byte < 0x20 || byte == 0x7F || two_byte_control ? ' ' : text[at];
+    if (two_byte_control) ++at;
+  }
+  return line;
+}
+
+/// For an element's content or a quoted attribute, in HTML or SVG.
+inline std::string in_html(std::string_view text) {
+  std::string escaped;
+  for (const char c : one_line(text)) {
+    const bool special = std::string_view("&<>\"'").find(c) != std::string_view::npos;
+    special ? escaped += concat("&#", static_cast<int>(c), ";") : escaped += c;
+  }
+  return escaped;
+}
+
+/// A spreadsheet would run a cell that starts as a formula does, so that gets an apostrophe.
+inline std::string in_csv(std::string_view text) {
+  const std::string line = one_line(text);
+  std::string cell = trim(line).find_first_of("=+-@") == 0 ? "\"'" : "\"";
+  for (const char c : line) cell.append(c == '"' ? 2 : 1, c);
+  return cell + '"';
+}
+
+}  // namespace legere::markup
+#endif  // LEGERE_REPORT_MARKUP_HPP
+
+// ==== legere/report/chart.hpp
+#ifndef LEGERE_REPORT_CHART_HPP
+#define LEGERE_REPORT_CHART_HPP
+// A line chart as SVG, for a page or a file of its own.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <string>
+#include <vector>
+
+namespace legere {
+
+struct Chart {
+  struct Point {
+    double x = 0;
+    double y = 0;
+  };
+
+  struct Line {
+    std::string name{};  ///< For the legend.
+    std::vector<Point> points{};
+  };
+
+  std::string title{};
+  std::string x_label{};
+  std::string y_label{};
+  std::vector<Line> lines{};
+
+  std::string svg() const {
+    const Axis x = axis(&Point::x, 56, 444);
+    const Axis y = axis(&Point::y, 236, 34);
+    std::string body = text(230, 20, "middle", title, R"( font-weight="bold" font-size="13")") +
+                       text(250, 270, "middle", x_label) +
+                       text(-135, 14, "middle", y_label, R"x( transform="rotate(-90)")x");
+    for (const double tick : x.ticks) body += text(x.at(tick), 252, "middle", concat(tick));
+    for (const double tick : y.ticks) {
+      body += concat(R"(<path stroke="#e3e3e3" d="M56 )", y.at(tick), R"(H444"/>)") +
+              text(50, y.at(tick) + 4, "end", concat(tick));
+    }
+    int height = 280;
+    for (std::size_t i = 0; i < lines.size(); ++i) {
+      const char* colour = colours.at(i % colours.size());
+      body += drawn(lines[i], x, y, colour);
+      if (lines[i].name.empty()) continue;
+      body += concat(R"(<path stroke-width="3" stroke=")", colour, R"(" d="M56 )", height + 4, R"(h18"/>)") +
+              text(80, height + 8, "start", lines[i].name);
+      height += 16;
+    }
+    return concat(R"(<svg xmlns="http://www.w3.org/2000/svg" role="img" width="460" viewBox="0 0 460 )",
+                  height + 4, R"(" font-family="sans-serif" font-size="11"><title>)", markup::in_html(title),
+                  R"(</title><rect width="100%" height="100%" fill="white"/>)", "\n", body, "</svg>\n");
+  }
+
+ private:
+  /// Okabe and Ito's, which colour-blind readers can tell apart.
+  static constexpr std::array colours{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"};
+
+  struct Axis {
+    std::vector<double> ticks;
+    double first_pixel;
+    double last_pixel;
+
+    double at(double value) const {
+      const double share = (value - ticks.front()) / (ticks.back() - ticks.front());
+      return std::round(10 * std::lerp(first_pixel, last_pixel, share)) / 10;
+    }
+  };
+
+  /// Ticks at multiples of 1, 2 or 5 times a power of ten, around all the points.
+  Axis axis(double Point::* coordinate, double first_pixel, double last_pixel) const {
+    double low = std::numeric_limits<double>::infinity();
+    double high = -low;
+    for (const Line& line : lines) {
+      for (const Point& point : line.points) {
+        require(std::abs(point.*coordinate) < 1e100, "a chart cannot show the value ", point.*coordinate);
+        low = std::min(low, point.*coordinate);
+        high = std::max(high, point.*coordinate);
+      }
+    }
+    if (low > high) low = high = 0;
+    if (high - low <= 1e-6 * std::max(1e-6, std::abs(high))) high = low + std::max(1.0, std::abs(low) / 10);
+    const double rough = (high - low) / 5;
+    const double power = std::pow(10, std::floor(std::log10(rough)));
+    const double step = power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : rough > power ? 2 : 1);
+    Axis found{{}, first_pixel, last_pixel};
+    for (auto i = std::llround(std::floor(low / step));
+         found.ticks.empty() || found.ticks.back() < high - step / 1e6; ++i)
+      found.ticks.push_back(i * step);
+    return found;
+  }
+
+  static std::string text(double x, double y, const char* anchor, const std::string& words,
+                          const char* style = "") {
+    return concat(R"(<text x=")", x, R"(" y=")", y, R"(" text-anchor=")", anchor, '"', style, ">",
+                  markup::in_html(words), "</text>\n");
+  }
+
+  static std::string drawn(const Line& line, const Axis& x, const Axis& y, const char* colour) {
+    constexpr std::size_t most_dots = 20;
+    std::string corners;
+    std::string dots;
+    for (const Point& point : line.points) {
+      corners += concat(x.at(point.x), ",", y.at(point.y), " ");
+      if (line.points.size() <= most_dots)
+        dots += concat(R"(<circle r="3" cx=")", x.at(point.x), R"(" cy=")", y.at(point.y), R"(" fill=")",
+                       colour, R"("/>)");
+    }
+    return concat(R"(<polyline fill="none" stroke-width="1.8" stroke=")", colour, R"(" points=")", corners,
+                  R"("/>)", dots, "\n");
+  }
+};
+
+}  // namespace legere
+#endif  // LEGERE_REPORT_CHART_HPP
+
+// ==== legere/report/curves.hpp
+#ifndef LEGERE_REPORT_CURVES_HPP
+#define LEGERE_REPORT_CURVES_HPP
+// A report's charts: of a run's log, and of how far confidence can be trusted.
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <numeric>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace legere::reporting {
+
+inline constexpr std::size_t most_points = 200;
+
+/// The means of neighbouring points.
+inline std::vector<Chart::Point> thinned(std::span<const Chart::Point> points) {
+  const std::size_t each = (points.size() + most_points - 1) / most_points;
+  std::vector<Chart::Point> means;
+  for (std::size_t first = 0; first < points.size(); first += each) {
+    const auto part = points.subspan(first, std::min(each, points.size() - first));
+    Chart::Point& mean = means.emplace_back();
+    for (const auto [x, y] : part) mean = {mean.x + x / part.size(), mean.y + y / part.size()};
+  }
+  return means;
+}
+
+/// The loss in each stage, and the dev score if there is one. The run may still be going.
+inline std::vector<Chart> run_charts(const std::filesystem::path& folder) {
+  const std::filesystem::path file = RunFolder::log_of(folder);
+  require(std::filesystem::exists(file), folder.string(), ": holds no run; give a folder that train wrote");
+  const std::string log = read_regular_file(file, std::size_t{1} << 30);
+  std::map<std::string, std::vector<Chart::Point>> losses;
+  std::vector<Chart::Point> scores;
+  const std::string name = file.string();
+  detail::JsonSlice(name, std::string_view(log).substr(0, log.rfind('\n') + 1))
+      .each_record([&](const detail::JsonSlice& slice, const Json& line) {
+        reading_json(slice.where(), [&] {
+          const double step = line.at("step");
+          if (line.contains("loss")) losses[line.at("stage")].push_back({step, line["loss"]});
+          if (line.contains("dev_loss")) losses["dev"].push_back({step, line["dev_loss"]});
+          if (line.contains("dev_score")) scores.push_back({step, line["dev_score"]});
+        });
+      });
+  std::vector<Chart> charts{{"Loss", "step", "loss"}};
+  for (const auto& [stage, points] : losses) charts[0].lines.push_back({stage, thinned(points)});
+  if (!scores.empty()) charts.push_back({"Dev score", "step", "accuracy or F1, %", {{"", thinned(scores)}}});
+  return charts;
+}
+
+/// The share that is right among the most confident answers. Equal confidences enter together.
+inline Chart precision_against_coverage(std::span<const double> confidences, std::span<const double> right) {
+  std::vector<std::size_t> order(right.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, std::greater{}, [&](std::size_t i) { return confidences[i]; });
+  std::vector<Chart::Point> points;
+  double sum = 0;
+  for (std::size_t taken = 1; taken <= order.size(); ++taken) {
+    sum += right[order[taken - 1]];
+    const double coverage = 100.0 * taken / order.size();
+    const bool due = coverage >= (points.empty() ? 2 : points.back().x + 100.0 / most_points);
+    if (taken == order.size() || (due && confidences[order[taken]] < confidences[order[taken - 1]]))
+      points.push_back({coverage, 100 * sum / taken});
+  }
+  return {"Precision against coverage",
+          "answers kept, the most confident first, %",
+          "exactly right, %",
+          {{"", points}}};
+}
+
+}  // namespace legere::reporting
+#endif  // LEGERE_REPORT_CURVES_HPP
+
+// ==== legere/report/misses.hpp
+#ifndef LEGERE_REPORT_MISSES_HPP
+#define LEGERE_REPORT_MISSES_HPP
+// Why an answer was wrong, and the miss laid out for a person to read.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace legere::reporting {
+
+using markup::in_html;
+
+enum class Cause : std::uint8_t {
+  out_of_reach,    ///< No model could be right within the windows, the boundaries and the answer limit.
+  wrong_boundary,  ///< The answer overlaps a gold one.
+  wrong_place,
+  abstained,
+  should_abstain,
+  wrong_option,
+};
+inline constexpr std::array cause_names{"out of reach", "wrong boundary", "wrong place",
+                                        "abstained",    "should abstain", "wrong option"};
+
+/// Where a gold answer stands; without a start that fits, its first occurrence that ends after byte `from`.
+inline std::optional<TextRange> place_of(std::string_view text, const GoldAnswer& gold,
+                                         std::size_t from = 0) {
+  const std::size_t begin =
+      gold.start && detail::fits(text, gold)
+          ? detail::byte_after_code_points(text, *gold.start)
+          : detail::find_answer(text, gold.text,
+                                std::min(text.size(), from - std::min(from, gold.text.size() - 1)));
+  if (begin == std::string_view::npos || gold.text.empty()) return std::nullopt;
+  return TextRange{begin, begin + gold.text.size()};
+}
+
+/// The gold answer that `answer` overlaps, if any.
+inline std::optional<TextRange> overlapped_gold(const SpanExample& example, const Answer& answer) {
+  if (!answer.found() || answer.document > 0) return std::nullopt;
+  for (const GoldAnswer& gold : *example.answers) {
+    const std::optional<TextRange> place = place_of(example.context, gold, answer.bytes.begin);
+    if (place && place->begin < answer.bytes.end && answer.bytes.begin < place->end) return place;
+  }
+  return std::nullopt;
+}
+
+inline Cause cause_of(const SpanExample& example, const Answer& answer, bool within_reach) {
+  if (example.answers->empty()) return Cause::should_abstain;
+  const auto stands = [&](const GoldAnswer& gold) { return place_of(example.context, gold).has_value(); };
+  if (!within_reach || std::ranges::none_of(*example.answers, stands)) return Cause::out_of_reach;
+  if (!answer.found()) return Cause::abstained;
+  return overlapped_gold(example, answer) ? Cause::wrong_boundary : Cause::wrong_place;
+}
+
+inline Cause cause_of(const ClozeExample& /*example*/, const Choice& /*choice*/, bool within_reach) {
+  return within_reach ? Cause::wrong_option : Cause::out_of_reach;
+}
+
+/// What the page's heading and the CSV say of one result.
+struct Verdict {
+  std::string question{};
+  std::string gold{};
+  std::string predicted{};
+  double confidence = 0;
+};
+
+inline Verdict verdict_of(const SpanExample& example, const Answer& answer) {
+  return {question_of(example).text, example.answers->empty() ? "" : example.answers->front().text,
+          answer.text, answer.confidence};
+}
+
+inline Verdict verdict_of(const ClozeExample& example, const Choice& choice) {
+  return {example.question, example.options.at(*example.label), choice.option,
+          choice.probabilities.at(choice.index)};
+}
+
+/// A stretch of text, less its middle if it is long. Its start and its end are each kept on request.
+inline std::string excerpt(std::string_view text, bool keeps_start, bool keeps_end,
+                           std::size_t margin = 160) {
+  if (text.size() <= (keeps_start && keeps_end ? 3 : 2) * margin) return in_html(text);
+  std::size_t head = keeps_start ? margin : 0;
+  std::size_t tail = text.size() - (keeps_end ? margin : 0);
+  while (head > 0 && !is_word_boundary(text, head)) --head;
+  while (tail < text.size() && !is_word_boundary(text, tail)) ++tail;
+  return in_html(text.substr(0, head)) + R"(<span class="cut"> […] </span>)" + in_html(text.substr(tail));
+}
+
+/// An empty range marks nothing.
+inline std::string marked_passage(std::string_view text, TextRange gold, TextRange predicted) {
+  std::set<std::size_t> cuts{0, gold.begin, gold.end, predicted.begin, predicted.end, text.size()};
+  std::string html;
+  for (auto end = std::next(cuts.begin()); end != cuts.end(); ++end) {
+    const std::size_t begin = *std::prev(end);
+    const auto in = [&](TextRange range) { return range.begin <= begin && *end <= range.end; };
+    const std::string_view piece = text.substr(begin, *end - begin);
+    html += in(gold) || in(predicted)
+                ? concat(R"(<mark class=")", in(gold) ? "gold " : "", in(predicted) ? "predicted" : "",
+                         R"(">)", excerpt(piece, true, true, 1000), "</mark>")
+                : excerpt(piece, begin > 0 || *end == text.size(), *end < text.size());
+  }
+  return "<blockquote>" + html + "</blockquote>";
+}
+
+inline std::string evidence(const SpanExample& example, const Answer& answer) {
+  std::optional<TextRange> gold = overlapped_gold(example, answer);
+  for (const GoldAnswer& each : *example.answers) gold = gold ? gold : place_of(example.context, each);
+  std::string html = marked_passage(example.context, gold.value_or(TextRange{}),
+                                    answer.document == 0 ? answer.bytes : TextRange{});
+  if (answer.document > 0) html += marked_passage(document_of(example, answer.document), {}, answer.bytes);
+  if (!gold && !example.answers->empty())
+    html += concat(R"(<p>Not in the passage: <mark class="gold">)",
+                   excerpt(example.answers->front().text, true, true), "</mark></p>");
+  return html;
+}
+
+/// Each option's score in each window, with its best in bold.
+inline std::string evidence(const ClozeExample& example, const Choice& choice) {
+  std::string html = R"(<div class="wide"><table><tr><th>Window</th>)";
+  for (std::size_t option = 0; option < example.options.size(); ++option) {
+    html += concat(R"(<th><mark class=")",
+                   option == example.label  ? "gold"
+                   : option == choice.index ? "predicted"
+                                            : "",
+                   R"(">)", excerpt(example.options[option], true, false), "</mark></th>");
+  }
+  const std::vector<WindowScores> whole{{{0, example.context.size()}, choice.scores}};
+  const std::vector<WindowScores>& windows = choice.windows.empty() ? whole : choice.windows;
+  std::vector<double> best = windows.front().scores;
+  for (const WindowScores& window : windows)
+    std::ranges::transform(best, window.scores, best.begin(), std::ranges::max);
+  for (const auto& [bytes, scores] : windows) {
+    html +=
+        "</tr><tr><td>" + excerpt(example.context.substr(bytes.begin, bytes.size()), true, true) + "</td>";
+    for (std::size_t option = 0; option < scores.size(); ++option)
+      html += concat(scores[option] == best[option] ? R"(<td class="best">)" : "<td>",
+                     markup::decimals(scores[option], 2), "</td>");
+  }
+  return html + "</tr></table></div>";
+}
+
+}  // namespace legere::reporting
+#endif  // LEGERE_REPORT_MISSES_HPP
+
+// ==== legere/report/slices.hpp
+#ifndef LEGERE_REPORT_SLICES_HPP
+#define LEGERE_REPORT_SLICES_HPP
+// Scores by length, domain and answerability, each with its interval.
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <numeric>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace legere::reporting {
+
+struct Slice {
+  std::string name{};
+  std::vector<std::size_t> examples{};
+};
+
+/// Up to four of about equal size, from pairs of a length and an example. Equal lengths stay together.
+inline std::vector<Slice> by_quartile(std::vector<std::pair<std::size_t, std::size_t>> lengths,
+                                      const char* unit) {
+  std::ranges::sort(lengths);
+  std::vector<Slice> slices;
+  for (std::size_t quarter = 1, first = 0; first < lengths.size(); ++quarter) {
+    std::size_t end = std::max(first + 1, lengths.size() * std::min<std::size_t>(quarter, 4) / 4);
+    while (end < lengths.size() && lengths[end].first == lengths[end - 1].first) ++end;
+    const std::size_t least = lengths[first].first;
+    const std::size_t most = lengths[end - 1].first;
+    slices.push_back({concat(least, least < most ? concat(" to ", most) : "", " ", unit)});
+    for (; first < end; ++first) slices.back().examples.push_back(lengths[first].second);
+  }
+  return slices;
+}
+
+/// Of a list with a name for each example.
+inline std::vector<Slice> by_name(std::span<const std::string> names) {
+  std::map<std::string, std::vector<std::size_t>> groups;
+  for (std::size_t i = 0; i < names.size(); ++i) groups[names[i]].push_back(i);
+  std::vector<Slice> slices;
+  slices.reserve(groups.size());
+  for (auto& [name, examples] : groups) slices.push_back({name, std::move(examples)});
+  return slices;
+}
+
+/// Each way to slice the examples, under its heading.
+template <class Example>
+std::vector<std::pair<std::string, std::vector<Slice>>> slicings(std::span<const Example> examples) {
+  std::vector<std::pair<std::size_t, std::size_t>> passages, answers;
+  std::vector<std::string> domains, kinds;
+  for (std::size_t i = 0; i < examples.size(); ++i) {
+    const Example& example = examples[i];
+    passages.emplace_back(count_code_points(example.context), i);
+    domains.push_back(example.domain.empty() ? "none given" : example.domain);
+    if constexpr (std::is_same_v<Example, SpanExample>) {
+      kinds.emplace_back(example.answers->empty() ? "unanswerable" : "answerable");
+      if (!example.answers->empty())
+        answers.emplace_back(count_code_points(example.answers->front().text), i);
+    }
+  }
+  return {{"", by_name(std::vector<std::string>(examples.size(), "All"))},
+          {"Passage length", by_quartile(passages, "characters")},
+          {"Answer length", by_quartile(answers, "characters")},
+          {"Domain", by_name(domains)},
+          {"Answerability", by_name(kinds)}};
+}
+
+inline std::string slice_row(const Slice& slice, std::span<const Measure> measures) {
+  std::string html =
+      concat("<tr><td>", markup::in_html(slice.name), "</td><td>", slice.examples.size(), "</td>");
+  for (const Measure& measure : measures) {
+    std::vector<double> scores(slice.examples.size());
+    std::ranges::transform(slice.examples, scores.begin(), [&](std::size_t i) { return measure.each[i]; });
+    const auto [low, high] = detail::interval_percent(scores);
+    using markup::decimals;
+    html +=
+        concat(R"(<td class="best">)", decimals(detail::mean_percent(scores), 1), "</td><td>",
+               decimals(low, 1), " to ", decimals(high, 1), R"(</td><td><div class="bar"><i style="left:)",
+               decimals(low, 1), "%;width:", decimals(high - low, 1), R"(%"></i></div></td>)");
+  }
+  return html + "</tr>\n";
+}
+
+template <class Example>
+std::string slice_table(std::span<const Example> examples, std::span<const Measure> measures) {
+  std::string html = R"(<div class="wide"><table><tr><th></th><th>Questions</th>)";
+  for (const Measure& measure : measures)
+    html += "<th>" + measure.name + "</th><th>95 % interval</th><th></th>";
+  html += "</tr>\n";
+  for (const auto& [heading, slices] : slicings(examples)) {
+    if (!heading.empty() && !slices.empty()) html += R"(<tr><th colspan="8">)" + heading + "</th></tr>\n";
+    for (const Slice& slice : slices) html += slice_row(slice, measures);
+  }
+  return html + "</table></div>\n";
+}
+
+}  // namespace legere::reporting
+#endif  // LEGERE_REPORT_SLICES_HPP
+
+// ==== legere/report/report.hpp
+#ifndef LEGERE_REPORT_REPORT_HPP
+#define LEGERE_REPORT_REPORT_HPP
+// One HTML page on a run, on a set of predictions, or on both. It has no script and loads nothing, and its
+// content security policy would forbid both.
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+class Report {
+ public:
+  /// The page lists at most `listed` misses of each cause, the most confident first.
+  explicit Report(std::string title, std::size_t listed = 100) : title_(std::move(title)), listed_(listed) {}
+
+  /// The curves of a folder that `fit` wrote, or is writing.
+  void add_run(const std::filesystem::path& folder) {
+    body_ += "<h2>Training: " + markup::in_html(folder.string()) + "</h2>\n";
+    for (const Chart& chart : reporting::run_charts(folder)) body_ += chart.svg();
+  }
+
+  /// Once. Without the pipeline's `survey`, only an answer that is not in its passage counts as out of reach.
+  template <class Example, class Result>
+  void add_predictions(const std::vector<Example>& examples, const std::vector<Result>& results,
+                       std::span<const Survey> survey = {}) {
+    require(survey.empty() || survey.size() == examples.size(), survey.size(), " surveys for ",
+            examples.size(), " examples");
+    using TaskType = std::conditional_t<std::is_same_v<Example, SpanExample>, SpanTask, ClozeTask>;
+    const std::vector<Measure> measures = Engine<TaskType>::score(examples, results).measures();
+    const std::vector<double>& right = measures.front().each;
+    std::vector<double> confidences;
+    std::vector<Miss> misses;
+    for (std::size_t i = 0; i < examples.size(); ++i) {
+      reporting::Verdict verdict = reporting::verdict_of(examples[i], results[i]);
+      confidences.push_back(verdict.confidence);
+      if (right[i] == 1) continue;
+      const bool within_reach = survey.empty() || survey[i].best_exact == 1;
+      misses.push_back({i, examples[i].id, reporting::cause_of(examples[i], results[i], within_reach),
+                        std::move(verdict)});
+    }
+    body_ += "<h2>Scores</h2>\n" + reporting::slice_table(std::span(examples), measures) +
+             "<h2>Confidence</h2>\n" + reporting::precision_against_coverage(confidences, right).svg() +
+             "<p>Calibration error: " + markup::decimals(calibration_error(confidences, right), 3) + "</p>\n";
+    add_misses(std::move(misses),
+               [&](std::size_t i) { return reporting::evidence(examples[i], results[i]); });
+  }
+
+  std::string html() const {
+    std::string filters;
+    for (std::size_t cause = 0; cause < reporting::cause_names.size(); ++cause)
+      filters += concat("#only-", cause, ":checked ~ article:not(.cause-", cause, ") { display: none }\n");
+    const std::string title = markup::in_html(title_);
+    return concat(head, filters, "</style>\n<title>", title, "</title>\n<h1>", title, "</h1>\n", body_,
+                  "</html>\n");
+  }
+
+  /// Every miss. The byte order mark tells spreadsheets that it is UTF-8.
+  std::string csv() const { return "\xEF\xBB\xBFid,cause,confidence,question,gold,predicted\n" + rows_; }
+
+ private:
+  struct Miss {
+    std::size_t example;
+    std::string id;
+    reporting::Cause cause;
+    reporting::Verdict verdict;
+  };
+
+  void add_misses(std::vector<Miss> misses, const std::function<std::string(std::size_t example)>& evidence) {
+    using namespace markup;
+    std::ranges::stable_sort(misses, std::greater{},
+                             [](const Miss& miss) { return miss.verdict.confidence; });
+    std::array<std::size_t, reporting::cause_names.size()> counts{};
+    std::string articles;
+    for (const auto& [example, id, cause, verdict] : misses) {
+      const auto number = static_cast<std::size_t>(cause);
+      const char* name = reporting::cause_names.at(number);
+      rows_ +=
+          concat(in_csv(id), ",", name, ",", decimals(verdict.confidence, 4), ",", in_csv(verdict.question),
+                 ",", in_csv(verdict.gold), ",", in_csv(verdict.predicted), "\n");
+      if (++counts.at(number) > listed_) continue;
+      articles +=
+          concat(R"(<article class="cause-)", number, R"("><header><b>)", name, "</b> · confidence ",
+                 decimals(verdict.confidence, 2), " · ", in_html(id), "</header><p>",
+                 reporting::excerpt(verdict.question, true, true), "</p>", evidence(example), "</article>\n");
+    }
+    const auto filter = [](const std::string& id, const char* name, std::size_t count, const char* state) {
+      return concat(R"(<input type="radio" name="cause" id=")", id, '"', state, R"(><label for=")", id,
+                    R"(">)", name, " (", count, ")</label>\n");
+    };
+    body_ += concat(
+        R"(<h2>Misses</h2><p><mark class="gold">Gold</mark> and <mark class="predicted">predicted</mark>; )",
+        "up to ", listed_, " of each cause, the most confident first.</p>\n",
+        filter("all", "all", misses.size(), " checked"));
+    for (std::size_t cause = 0; cause < counts.size(); ++cause) {
+      if (counts.at(cause) > 0)
+        body_ += filter(concat("only-", cause), reporting::cause_names.at(cause), counts.at(cause), "");
+    }
+    body_ += articles;
+  }
+
+  static constexpr const char* head = R"(<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: white; max-width: 62rem;
+       margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: break-word }
+h1 { font-size: 1.5rem }
+h2 { font-size: 1.15rem; margin-top: 1.8rem; border-bottom: 1px solid #ddd }
+svg { max-width: 100%; vertical-align: top }
+.wide { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+td, th { padding: .1rem .6rem; text-align: right; vertical-align: top; white-space: nowrap }
+td:first-child, th:first-child { text-align: left; white-space: normal; min-width: 11rem }
+article td { border-top: 1px solid #eee }
+.best { font-weight: 600 }
+.bar { position: relative; width: 9rem; height: .5rem; margin-top: .5rem; background: #eee }
+.bar i { position: absolute; height: 100%; min-width: 2px; background: #0072b2 }
+label { margin-right: 1rem; cursor: pointer }
+article { border: 1px solid #ddd; border-radius: 6px; margin: .8rem 0; padding: .6rem .9rem }
+article header, .cut { color: #666 }
+article p { margin: .3rem 0 }
+blockquote { margin: .4rem 0; padding-left: .8rem; border-left: 3px solid #ddd; unicode-bidi: plaintext }
+mark { background: none; color: inherit }
+mark.gold { background: #bfebd3 }
+mark.predicted { text-decoration: underline 3px #d55e00; text-decoration-skip-ink: none }
+)";
+
+  std::string title_;
+  std::size_t listed_;
+  std::string body_;
+  std::string rows_;
+};
+
+}  // namespace legere
+#endif  // LEGERE_REPORT_REPORT_HPP
 
 // ==== legere/train/folds.hpp
 #ifndef LEGERE_TRAIN_FOLDS_HPP

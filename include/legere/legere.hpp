@@ -11,6 +11,7 @@
 #include "legere/pipeline/ensemble.hpp"
 #include "legere/pipeline/pipeline.hpp"
 #include "legere/pipeline/prediction_files.hpp"
+#include "legere/report/report.hpp"
 #include "legere/text/tokenizer.hpp"
 #include "legere/train/folds.hpp"
 #include "legere/train/mpi.hpp"

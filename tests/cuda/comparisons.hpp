@@ -88,12 +88,12 @@ inline std::vector<double> joined(const Gradients& gradients) {
 }
 
 /// Outputs, gradients, and the losses of some steps with dropout on, which draws the same masks on both.
-template <class H>
+template <class H, class I = DefaultLongInput<H>>
 void check_follows_cpu(const std::filesystem::path& folder, const AnyBackend& backend, double tolerance,
                        int steps = 5) {
   CAPTURE(folder.filename(), H::name);
-  auto model = load_tiny<H>(folder, backend);
-  auto exact = load_tiny<H>(folder, AnyBackend::of(Cpu<Fp32>{}));
+  auto model = load_tiny<H, AnyBackend, I>(folder, backend);
+  auto exact = load_tiny<H, AnyBackend, I>(folder, AnyBackend::of(Cpu<Fp32>{}));
   const auto examples = tiny_examples<H>();
   CHECK(relative_distance(outputs_of(model.predict(examples)), outputs_of(exact.predict(examples))) <
         tolerance);
@@ -108,6 +108,7 @@ void check_follows_cpu(const std::filesystem::path& folder, const AnyBackend& ba
 inline void check_heads_follow_cpu(const std::filesystem::path& folder, const AnyBackend& backend,
                                    double tolerance) {
   check_follows_cpu<Discriminator>(folder, backend, tolerance);
+  check_follows_cpu<Discriminator, SharedPassage>(folder, backend, tolerance);
   check_follows_cpu<MaskedLm>(folder, backend, tolerance);
   check_follows_cpu<Span>(folder, backend, tolerance);
 }

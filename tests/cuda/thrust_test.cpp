@@ -65,6 +65,7 @@ TEST_CASE("the Thrust operations pass the operation suite on OpenMP") {
 
 TEST_CASE("a model on the Thrust operations follows the CPU") {
   check_follows_cpu<Discriminator>(tiny("electra"), {open_on_openmp<Fp32>}, 1e-4, 2);
+  check_follows_cpu<Discriminator, SharedPassage>(tiny("electra"), {open_on_openmp<Fp32>}, 1e-4, 2);
 }
 
 TEST_CASE("an index outside its table gives NaN, which stays NaN in bf16") {

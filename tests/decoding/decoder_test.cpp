@@ -18,7 +18,7 @@ const std::string mixed_text =
 std::shared_ptr<const TokenizedPassage> tokenized(const std::string& kind, const std::string& text,
                                                   bool whole_words = true) {
   return std::make_shared<const TokenizedPassage>(Tokenizer::load(fixture("tokenizers/" + kind)), text,
-                                                  whole_words);
+                                                  AnswerEdges{whole_words});
 }
 
 /// Logits for a window whose first token is row 1.
@@ -27,7 +27,9 @@ struct FakeWindow {
   std::vector<double> values = std::vector<double>(2 * (tokens.size() + 1));
 
   double& at(std::size_t token, std::size_t side) { return values[2 * (token - tokens.begin + 1) + side]; }
-  void add_to(SpanDecoder& decoder) const { decoder.add_window({.values = values, .width = 2}, tokens, 1); }
+  void add_to(SpanDecoder& decoder) const {
+    decoder.add_window({.values = values, .width = 2}, {0, tokens}, 1);
+  }
 };
 
 }  // namespace
@@ -57,7 +59,7 @@ TEST_CASE("the decoder equals brute force over all legal spans of all windows") 
   for (std::uint64_t seed = 0; seed < 10; ++seed) {
     const SpanDecoder::Rules rules{
         .max_answer_length = 1 + seed * 2, .top_k = seed % 2 == 0 ? 3U : 40U, .disjoint = seed % 3 == 2};
-    SpanDecoder decoder(passage, rules);
+    SpanDecoder decoder({passage}, rules);
     std::map<TextRange, double> best;
     for (const TokenRange range : covering_windows({tokens.size(), 25, 10})) {
       FakeWindow window{range};
@@ -102,7 +104,7 @@ TEST_CASE("a gold label fed through the decoder gives back the gold text") {
     const TokenRange label = passage->tokens_of({begin, begin + gold.size()}).value();
     FakeWindow window{{0, passage->ids().size()}};
     window.at(label.begin, 0) = window.at(label.end - 1, 1) = 10;
-    SpanDecoder decoder(passage, {});
+    SpanDecoder decoder({passage}, {});
     window.add_to(decoder);
     CHECK(decoder.finish().text == gold);
   }
@@ -113,7 +115,7 @@ TEST_CASE("answers keep to whole words unless told not to, but a word of unspace
     const auto passage = tokenized("wordpiece", text, whole_words);
     FakeWindow window{{0, passage->ids().size()}};
     window.at(token, 0) = window.at(token, 1) = 10;
-    SpanDecoder decoder(passage, {});
+    SpanDecoder decoder({passage}, {});
     window.add_to(decoder);
     return decoder.finish().text;
   };
@@ -125,7 +127,7 @@ TEST_CASE("answers keep to whole words unless told not to, but a word of unspace
 TEST_CASE("no answer scores the least over the windows, and wins only where it is allowed") {
   const auto passage = tokenized("wordpiece", "a");
   const auto decode = [&](double other_null, bool no_answer) {
-    SpanDecoder decoder(passage, {.no_answer = no_answer, .top_k = 5});
+    SpanDecoder decoder({passage}, {.no_answer = no_answer, .top_k = 5});
     FakeWindow{{0, 1}, {5, 5, 1, 1}}.add_to(decoder);
     FakeWindow{{1, 1}, {other_null, 0}}.add_to(decoder);
     return decoder.finish();
@@ -146,9 +148,9 @@ TEST_CASE("an answer planted at any place comes back whole, wherever the windows
     std::string text;
     for (std::size_t word = 0; word <= 40; ++word)
       text += (word == place ? gold : word % 3 == 0 ? "jk" : "the") + " ";
-    const auto passage = std::make_shared<const TokenizedPassage>(tokenizer, text, true);
+    const auto passage = std::make_shared<const TokenizedPassage>(tokenizer, text, AnswerEdges{});
     const TokenRange label = passage->tokens_of({text.find(gold), text.find(gold) + gold.size()}).value();
-    SpanDecoder decoder(passage, {.top_k = 30});
+    SpanDecoder decoder({passage}, {.top_k = 30});
     for (const TokenRange range :
          covering_windows({passage->ids().size(), label.size() + 4, label.size() - 1})) {
       FakeWindow window{range};

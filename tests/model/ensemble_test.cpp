@@ -16,6 +16,11 @@ TEMPLATE_TEST_CASE("an ensemble of one, or of copies, is the model, and its memb
   CHECK(lines(Ensemble(a, b, c)) == lines(Ensemble(c, a, b)));
   CHECK(lines(Ensemble(a, b, c)) == lines(Ensemble(Ensemble(b, c), a)));
   CHECK(lines(Ensemble(a, b, c)) != lines(a));
+  for (const Average rule :
+       SpanHead<TestType> ? std::vector{Average::probabilities, Average::votes} : std::vector<Average>{}) {
+    CHECK(lines(Ensemble(std::vector(3, a)).averaging(rule)) == lines(a));
+    CHECK(lines(Ensemble(a, b, c).averaging(rule)) == lines(Ensemble(c, a, b).averaging(rule)));
+  }
 }
 
 TEST_CASE("cloze members average logits under one head, and otherwise probabilities") {

@@ -160,13 +160,9 @@ TEST_CASE("a saved model reloads with the same outputs and settings, which a pol
   const Reader reloaded = Reader::load(folder / "a/b");
   CHECK(outputs_of(reloaded.predict(tiny_span())) == outputs_of(model.predict(tiny_span())));
   CHECK(reloaded.evaluate(tiny_span()).f1 == report.dev_scores.at(1).score);
-  CHECK(reloaded.settings() == Json{{"task", "span"},
-                                    {"long_input", "sliding-window"},
-                                    {"max_length", 60},
-                                    {"overlap", 7},
-                                    {"max_answer_length", 5},
-                                    {"no_answer", true},
-                                    {"whole_words", true}});
+  CHECK(reloaded.settings() == model.settings());
+  const Json given{{"max_length", 60}, {"overlap", 7}, {"max_answer_length", 5}, {"no_answer", true}};
+  for (const auto& [name, value] : given.items()) CHECK(reloaded.settings()[name] == value);
   const Json overridden =
       Reader::load(folder / "a/b", Span{.no_answer = false}, SlidingWindow{.overlap = 3}).settings();
   CHECK(overridden["no_answer"] == false);

@@ -27,13 +27,12 @@ auto tiny_examples() {
 }
 
 /// With the settings that tests/oracles/make_model_fixtures.py uses.
-template <class H, class B = Cpu<Fp32>>
+template <class H, class B = Cpu<Fp32>, class I = DefaultLongInput<H>>
 auto load_tiny(const std::filesystem::path& folder, const B& backend = {}) {
   H head;
   if constexpr (SpanHead<H>) head = {.max_answer_length = 64, .no_answer = false, .whole_words = false};
-  return Pipeline<AutoEncoder, H, B>::load(folder, head, backend,
-                                           DefaultLongInput<H>{.max_length = 72, .overlap = 12},
-                                           Adam{.epsilon = 1e-6, .weight_decay = 0.5});
+  return Pipeline<AutoEncoder, H, B, I>::load(folder, head, backend, I{.max_length = 72, .overlap = 12},
+                                              Adam{.epsilon = 1e-6, .weight_decay = 0.5});
 }
 
 /// Each option's logit, or each question's best span score.

@@ -56,6 +56,12 @@ class Program:
         return [json.loads(line) for line in output.splitlines()]
 
 
+def report(label: str, differences: list[float], same_texts: bool = True) -> bool:
+    passed = same_texts and all(difference < TOLERANCE for difference in differences)
+    print(f"{'ok  ' if passed else 'FAIL'} {label}: largest difference {max(differences):.1e}", flush=True)
+    return passed
+
+
 def agrees(label: str, reader: Reader, examples: list[Example], lines: list[Example]) -> bool:
     differences = []
     same_texts = True
@@ -68,9 +74,7 @@ def agrees(label: str, reader: Reader, examples: list[Example], lines: list[Exam
             differences += [
                 abs(a - b) for a, b in zip(reader.cloze_logits(example), line["logits"], strict=True)
             ]
-    passed = same_texts and all(difference < TOLERANCE for difference in differences)
-    print(f"{'ok  ' if passed else 'FAIL'} {label}: largest difference {max(differences):.1e}", flush=True)
-    return passed
+    return report(label, differences, same_texts)
 
 
 def compare_released(program: Program, data: Path | None) -> list[bool]:
@@ -132,6 +136,21 @@ def compare_variants(program: Program) -> list[bool]:
     return results
 
 
+def compare_shared_passage(program: Program, data: Path | None) -> list[bool]:
+    examples = CLOZE + (read_lines(data / "recam" / "Task_1_dev.jsonl.gz")[:1] if data else [])
+    results = []
+    for model in ("FacebookAI/roberta-base", "google-bert/bert-base-uncased"):
+        flags = ["--long-input", "shared-passage", "--max-length", "192"]
+        lines = program.run("predict", model, "masked-lm", examples, *flags).splitlines()
+        reader = Reader(model, "masked-lm", 192)
+        ours = [logit for line in lines for logit in json.loads(line)["logits"]]
+        theirs = [logit for example in examples for logit in reader.shared_passage_logits(example)]
+        results.append(
+            report(f"{model}, shared passage", [abs(a - b) for a, b in zip(ours, theirs, strict=True)])
+        )
+    return results
+
+
 def compare_whole_recam(program: Program, data: Path) -> list[bool]:
     model, head = "FacebookAI/roberta-base", "masked-lm"
     examples = read_lines(data / "recam" / "Task_1_dev.jsonl.gz")
@@ -163,8 +182,9 @@ def main() -> int:
             results = compare_whole_recam(program, arguments.data)
         else:
             torch.manual_seed(0)
-            results = (
-                compare_saved(program) + compare_variants(program) + compare_released(program, arguments.data)
+            results = compare_saved(program) + compare_variants(program)
+            results += compare_released(program, arguments.data) + compare_shared_passage(
+                program, arguments.data
             )
     print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
     return 0 if all(results) else 1

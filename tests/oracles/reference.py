@@ -185,6 +185,32 @@ class Reader:
         sign = -1 if self.head == "discriminator" else 1
         return [sign * float(score) for score in self.cloze_scores(self.cloze_windows(example))]
 
+    def shared_passage_logits(self, example: Example) -> list[float]:
+        """For the masked-LM head. Each window is one sequence, with its own positions and attention mask."""
+        mask = self.tokenizer.mask_token_id
+        single = self.cloze_windows(example | {key: "a" for key in example if key.startswith("option_")})[0]
+        copies = [own[0] for own in self.cloze_windows(example)]
+        first_position = 2 if self.model.config.model_type == "roberta" else 0
+        passage_at = self.pair_windows(example["question"].replace(PLACEHOLDER, "a"), "a", 512)[0].read[0]
+        scores = []
+        for trunk in single:
+            row = []
+            for copy in copies:
+                length = passage_at + len(copy.read) - len(trunk.read)
+                ids = [mask if i in trunk.read else t for i, t in enumerate(trunk.ids)]
+                ids += [mask if i in copy.read else t for i, t in enumerate(copy.ids[:length])]
+                size = len(trunk.ids)
+                sees = torch.ones(len(ids), len(ids), dtype=torch.bool)
+                sees[:size, size:] = sees[size:, :passage_at] = False
+                logits = self.model(
+                    **self.inputs(Window(ids, trunk.types + [0] * length, [], [])),
+                    position_ids=torch.tensor([[*range(size), *range(length)]]) + first_position,
+                    attention_mask=torch.where(sees, 0.0, -1e30)[None, None],
+                ).logits[0, size:]
+                row.append(sum(logits[i].log_softmax(dim=0)[copy.ids[i]] for i in copy.read))
+            scores.append(torch.stack(row))
+        return [float(score) for score in torch.stack(scores).amax(dim=0)]
+
     def cloze_losses(self, example: Example) -> list[Any]:
         windows = self.cloze_windows(example)
         gold = example["label"]

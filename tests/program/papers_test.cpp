@@ -79,7 +79,9 @@ TEST_CASE("each submission scores as the lines do, and eval tells how far two se
   for (const auto& [task, format] : {std::pair{"cloze", "recam"}, {"span", "squad"}, {"span", "dialdoc"}}) {
     const std::string data = concat(" --data models/", task, ".jsonl");
     REQUIRE(legere(concat("predict --model models/bert --out p --format ", format, data)).code == 0);
-    CHECK(legere("eval --predictions p" + data).out == legere("eval --model models/bert" + data).out);
+    Json live = legere("eval --json --model models/bert" + data).lines().at(0);
+    live.erase("calibration_error");  // A submission has no confidences.
+    CHECK(legere("eval --json --predictions p" + data).lines().at(0) == live);
     CHECK(legere("eval --json --model models/bert --baseline p" + data).lines().at(0)["differing"] == 0);
   }
   const std::string span = " --data models/span.jsonl";

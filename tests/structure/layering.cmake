@@ -10,7 +10,8 @@ set(layers
   "task"
   "encoders|heads|losses|optimizers|long_input"
   "train"
-  "pipeline")
+  "pipeline"
+  "report")
 # Everything else reaches a backend through a template argument.
 set(may_name_a_backend pipeline/defaults.hpp)
 

@@ -1,7 +1,8 @@
 // Doc2Dial 1.0.1 (Feng et al. 2020) as span examples, by the rules of the DialDoc 2021 shared task.
 //
 // A user turn that an agent turn follows is one example. Its question is the dialogue so far, newest turn
-// first; its answer runs from the first to the last span that the agent's turn refers to.
+// first; its answer runs from the first to the last span that the agent's turn refers to. The document's
+// spans are the example's boundaries.
 #pragma once
 
 #include <algorithm>
@@ -44,7 +45,7 @@ class Doc2Dial {
       each_document(slice, "doc_data", [&](const Key& key, const JsonSlice& entry) {
         const Json document = entry.parse();
         reading_at(concat(entry.where(), ": document ", in_quotes(key.second)),
-                   [&] { documents_[key] = read_document(document); });
+                   [&] { documents_[key] = read_document(document, key.first); });
       });
     });
     require(!documents_.empty(), name_, ": holds no documents");
@@ -70,9 +71,9 @@ class Doc2Dial {
  private:
   using Key = std::pair<std::string, std::string>;  // Domain and document id.
 
-  struct Document {
-    SharedText text{};
-    std::unordered_map<std::string, TextRange> spans{};  // In code points.
+  struct Source : Document {
+    std::unordered_map<std::string, TextRange> spans{};  // The boundaries, by their ids.
+    std::string domain{};
   };
 
   template <class Visit>
@@ -86,19 +87,21 @@ class Doc2Dial {
     });
   }
 
-  static Document read_document(const Json& record) {
-    Document document{.text = text_field(record, {"doc_text"})};
+  static Source read_document(const Json& record, const std::string& domain) {
+    Source document{{text_field(record, {"doc_text"})}, {}, domain};
     const std::size_t length = count_code_points(document.text);
     for (const auto& span : required_field(record, {"spans"}).items()) {
       const TextRange range{as_index(required_field(span.value(), {"start_sp"}), "start_sp"),
                             as_index(required_field(span.value(), {"end_sp"}), "end_sp")};
       require(range.begin <= range.end && range.end <= length, "span ", span.key(), " is outside the text");
       document.spans[span.key()] = range;
+      document.boundaries.push_back(range);
     }
+    std::ranges::sort(document.boundaries);
     return document;
   }
 
-  static std::vector<GoldAnswer> grounding(const Json& references, const Document& document) {
+  static std::vector<GoldAnswer> grounding(const Json& references, const Source& document) {
     if (references.empty()) return {};
     TextRange range{std::string::npos, 0};
     for (const Json& reference : references) {
@@ -111,7 +114,7 @@ class Doc2Dial {
     return {{std::string(rest.substr(0, byte_after_code_points(rest, range.size()))), range.begin}};
   }
 
-  static void read_turns(const std::string& id, const Json& list, const Document& document,
+  static void read_turns(const std::string& id, const Json& list, const Source& document,
                          std::vector<SpanExample>& examples) {
     const std::span<const Json> turns = list.get_ref<const Json::array_t&>();
     const std::vector<Turn> said = read_dialogue(list);
@@ -120,7 +123,9 @@ class Doc2Dial {
       return examples.emplace_back(
           SpanExample{.id = id + "_" + as_id(required_field(turns[turn], {"turn_id"})),
                       .question = dialogue_as_question(std::span(said).first(turn + 1)).text,
-                      .context = document.text});
+                      .context = document.text,
+                      .boundaries = document.boundaries,
+                      .domain = document.domain});
     };
     for (std::size_t turn = 0; turn < turns.size(); ++turn) {
       if (role(turn) != "user" && role(turn) != "agent") {
@@ -141,7 +146,7 @@ class Doc2Dial {
   }
 
   std::string name_;
-  std::map<Key, Document> documents_;
+  std::map<Key, Source> documents_;
 };
 
 }  // namespace legere::detail

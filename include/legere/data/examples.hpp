@@ -6,12 +6,14 @@
 #include <memory>
 #include <optional>
 #include <ostream>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "legere/core/error.hpp"
+#include "legere/core/utf8.hpp"
 
 namespace legere {
 
@@ -65,6 +67,7 @@ struct ClozeExample {
   SharedText context{};
   std::vector<std::string> options{};
   std::optional<std::size_t> label{};  ///< The right option, from 0.
+  std::string domain{};                ///< A name by which a report groups examples.
 
   friend bool operator==(const ClozeExample&, const ClozeExample&) = default;
 };
@@ -83,6 +86,14 @@ struct Turn {
   friend bool operator==(const Turn&, const Turn&) = default;
 };
 
+/// A further passage in which to seek an answer. The fields are as `context` and `boundaries` below.
+struct Document {
+  SharedText text{};
+  std::vector<TextRange> boundaries{};
+
+  friend bool operator==(const Document&, const Document&) = default;
+};
+
 struct SpanExample {
   std::string id{};
   std::string question{};
@@ -90,8 +101,41 @@ struct SpanExample {
   std::optional<std::vector<GoldAnswer>> answers{};  ///< Absent: unlabelled. Empty: unanswerable.
   /// Oldest turn first. A `question` beside it is the user's next turn.
   std::vector<Turn> dialogue{};
+  /// Pieces of `context`, in code points. An answer starts where one starts, and ends where one ends.
+  std::vector<TextRange> boundaries{};
+  std::vector<Document> other_documents{};  ///< Searched too. Gold answers stand in `context`.
+  std::string domain{};                     ///< A name by which a report groups examples.
 
   friend bool operator==(const SpanExample&, const SpanExample&) = default;
 };
+
+inline std::size_t count_documents(const ClozeExample& /*has one*/) { return 1; }
+inline std::size_t count_documents(const SpanExample& example) { return 1 + example.other_documents.size(); }
+inline const SharedText& document_of(const ClozeExample& example, std::size_t /*0*/) {
+  return example.context;
+}
+
+/// Document 0 is `context`.
+inline const SharedText& document_of(const SpanExample& example, std::size_t number) {
+  require(number < count_documents(example), "there is no document ", number);
+  return number == 0 ? example.context : example.other_documents[number - 1].text;
+}
+
+/// The bytes of its question and documents, as a measure of the work that it takes.
+template <class Example>
+std::size_t text_size(const Example& example) {
+  std::size_t bytes = example.question.size();
+  for (std::size_t i = 0; i < count_documents(example); ++i) bytes += document_of(example, i).size();
+  return bytes;
+}
+
+/// Throws unless each range, in code points, lies in the text.
+inline void require_within(std::string_view text, std::span<const TextRange> boundaries) {
+  const std::size_t length = boundaries.empty() ? 0 : count_code_points(text);
+  for (const auto [begin, end] : boundaries) {
+    require(begin <= end && end <= length, "the boundaries [", begin, ", ", end,
+            "] are not a piece of a text of ", length, " characters");
+  }
+}
 
 }  // namespace legere

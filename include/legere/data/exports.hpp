@@ -15,6 +15,8 @@
 
 namespace legere::detail {
 
+inline constexpr std::initializer_list<const char*> passage_names{"context", "article", "passage"};
+
 /// "Answer Start" is answer_start.
 inline std::string plain_name(std::string_view name) {
   std::string plain(trim(name));
@@ -39,14 +41,13 @@ inline Json with_plain_names(const Json& record) {
 
 /// Every cell of a table is text. An empty one is a field left out, unless an empty text has a meaning.
 inline Json record_of_row(const Json& row) {
-  static const std::set<std::string_view> passages{"context", "article", "passage"};
   static const std::set<std::string_view> answers{"answer", "answer_text", "answers", "answers.text"};
   static const std::set<std::string_view> lists{
-      "options",          "answers", "answer_start", "answers.text", "answers.answer_start",
-      "detected_answers", "dialogue"};
+      "options",          "answers",  "answer_start", "answers.text", "answers.answer_start",
+      "detected_answers", "dialogue", "boundaries",   "contexts"};
   Json record = with_plain_names(row);
   for (const auto& [name, value] : record.items()) {
-    if (passages.contains(name)) continue;  // Offsets count its spaces.
+    if (std::ranges::count(passage_names, std::string_view(name)) > 0) continue;  // Offsets count its spaces.
     const std::string cell(trim(value.get_ref<const std::string&>()));
     if (lists.contains(name) && opens_as_json(cell)) {
       value = parse_literal(cell, in_quotes(name));
@@ -63,7 +64,7 @@ inline Json record_of_row(const Json& row) {
     const Json* value = find_field(record, {name});
     return value != nullptr && (!value->is_string() || !value->get_ref<const std::string&>().empty());
   };
-  require(std::ranges::any_of(std::array{"question", "dialogue", "context", "article", "passage"}, is_filled),
+  require(is_filled("question") || is_filled("dialogue") || std::ranges::any_of(passage_names, is_filled),
           "the row has neither a question nor a passage; delete it if it holds totals or notes");
   return record;
 }

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <iterator>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -49,6 +51,7 @@ struct SpanMetrics {
   std::size_t unanswerable = 0;      ///< Examples whose label is "no answer".
   std::vector<double> exact_each{};  ///< For each example, from 0 to 1.
   std::vector<double> f1_each{};
+  std::optional<double> calibration_error{};  ///< From 0 to 1, where the answers came with confidences.
 
   std::vector<Measure> measures() const {
     return {{"exact", exact, exact_interval, exact_each}, {"f1", f1, f1_interval, f1_each}};
@@ -126,6 +129,19 @@ inline SpanMetrics score_answers(std::span<const SpanExample> examples, std::spa
 }
 
 }  // namespace detail
+
+/// The expected calibration error: the gap between mean confidence and the share that is `right`, averaged
+/// over ten bins of equal width, each weighed by its number of answers.
+inline double calibration_error(std::span<const double> confidences, std::span<const double> right) {
+  require(confidences.size() == right.size(), confidences.size(), " confidences for ", right.size(),
+          " answers");
+  std::array<double, 10> gaps{};
+  for (std::size_t i = 0; i < right.size(); ++i)
+    gaps.at(static_cast<std::size_t>(std::clamp(confidences[i] * 10, 0.0, 9.0))) += confidences[i] - right[i];
+  double error = 0;
+  for (const double gap : gaps) error += std::abs(gap) / right.size();
+  return error;
+}
 
 /// Throws unless there are examples and all have labels. Lets a caller refuse before a long prediction.
 inline void require_labels(std::span<const ClozeExample> examples) {

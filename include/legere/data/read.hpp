@@ -136,18 +136,39 @@ class ExampleReader {
       const Json* turns = detail::find_field(record, {"dialogue"});
       const bool asks = turns == nullptr || detail::find_field(record, {"question"}) != nullptr;
       std::string question = asks ? detail::text_field(record, {"question"}) : "";
-      if (!context) context = passage(paragraph);
+      const bool lists_documents = !is_cloze &&
+                                   detail::find_field(paragraph, detail::passage_names) == nullptr &&
+                                   detail::find_field(record, {"contexts"}) != nullptr;
+      std::vector<Document> documents = lists_documents ? read_documents(record) : std::vector<Document>{};
+      if (!context || lists_documents)
+        context = lists_documents ? documents.front().text : passage(paragraph);
+      const Json* named = detail::find_field(record, {"domain", "subset"});
+      const std::string domain = named != nullptr && named->is_string() ? named->get<std::string>() : "";
       if (is_cloze) {
         std::vector<std::string> options = detail::read_options(record);
         const std::optional<std::size_t> label = detail::read_label(record, options.size());
-        cloze_.push_back({id, std::move(question), *context, std::move(options), label});
+        cloze_.push_back({id, std::move(question), *context, std::move(options), label, domain});
         return;
       }
       SpanExample example{id, std::move(question), *context, detail::read_answers(record, *context)};
       if (!asks || (turns != nullptr && detail::is_dialogue(*turns)))
         example.dialogue = detail::read_dialogue(detail::list_field(record, "dialogue"));
+      example.boundaries = lists_documents ? documents.front().boundaries : detail::read_boundaries(record);
+      if (lists_documents) example.other_documents.assign(documents.begin() + 1, documents.end());
+      example.domain = domain;
       span_.push_back(std::move(example));
     });
+  }
+
+  /// "contexts" lists texts, or records with a passage and its boundaries.
+  std::vector<Document> read_documents(const Json& record) {
+    std::vector<Document> documents;
+    for (const Json& entry : detail::list_field(record, "contexts")) {
+      documents.push_back(entry.is_object() ? Document{passage(entry), detail::read_boundaries(entry)}
+                                            : Document{shared(detail::as_text(entry, "contexts"))});
+    }
+    require(!documents.empty(), "\"contexts\" is empty");
+    return documents;
   }
 
   void require_one_task(bool is_cloze) {
@@ -156,10 +177,8 @@ class ExampleReader {
   }
 
   /// Flat files repeat a passage for each of its questions; it is kept once.
-  SharedText passage(const Json& record) {
-    const SharedText text = detail::text_field(record, {"context", "article", "passage"});
-    return passages_.try_emplace(text.view(), text).first->second;
-  }
+  SharedText shared(const SharedText& text) { return passages_.try_emplace(text.view(), text).first->second; }
+  SharedText passage(const Json& record) { return shared(detail::text_field(record, detail::passage_names)); }
 
   detail::TextReader text_;
   std::filesystem::path documents_;

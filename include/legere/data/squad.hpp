@@ -1,4 +1,5 @@
-// The gold answers of one question, as SQuAD, Hugging Face's exports of it and MRQA write them.
+// The gold answers of one question, as SQuAD, Hugging Face's exports of it and MRQA write them, and
+// where its answers may lie.
 #pragma once
 
 #include <algorithm>
@@ -97,6 +98,17 @@ inline std::optional<std::vector<GoldAnswer>> read_answers(const Json& record, s
   }
   // Said to be answerable, so an empty list withholds the answers and must not become "no answer".
   return answers.empty() ? std::nullopt : std::optional(answers);
+}
+
+/// "boundaries": [[start, end], ...]
+inline std::vector<TextRange> read_boundaries(const Json& record) {
+  if (find_field(record, {"boundaries"}) == nullptr) return {};
+  std::vector<TextRange> boundaries;
+  for (const Json& pair : list_field(record, "boundaries")) {
+    require(pair.is_array() && pair.size() == 2, "\"boundaries\" should be a list of [start, end] pairs");
+    boundaries.push_back({as_index(pair[0], "boundaries"), as_index(pair[1], "boundaries")});
+  }
+  return boundaries;
 }
 
 }  // namespace legere::detail

@@ -12,11 +12,12 @@ struct Span {
   std::optional<int> max_answer_length{};
   std::optional<bool> no_answer{};
   std::optional<bool> whole_words{};
+  std::optional<Boundaries> boundaries{};
 
   static constexpr std::string_view name = "span";
   static constexpr Decision decision = Decision::multi_class;
 
-  SpanSettings settings() const { return {max_answer_length, no_answer, whole_words}; }
+  SpanSettings settings() const { return {max_answer_length, no_answer, whole_words, boundaries}; }
 
   static nn::Chain network(nn::ParameterTable& table, const nn::Architecture& a) {
     nn::Chain layers;

@@ -19,9 +19,12 @@ namespace legere {
 ///   only        the one Task that it serves
 ///   max_length  tokens in a sequence; if unset, the saved model's, or else 512 or the model's limit
 ///   overlap     tokens that neighbouring windows share; if unset, the saved model's, or else the default
-/// and, for cloze, one of these in place of keeping the best window:
+/// and, for cloze, at most one of these:
 ///   fusion(table, architecture)  a Chain from the rows `read` of a Batch to its rows `fused`
 ///   o2u                          an O2u: training labels every window, and filters the labels
+///   shares_passage               if true, each window is read once for all options
+/// or, for span:
+///   one_softmax                  if true, training takes one softmax over all of a question's windows
 template <class T>
 concept LongInput = Named<T> && requires(const T& policy, const Passage& passage) {
   { policy.windows(passage) } -> std::same_as<std::vector<TokenRange>>;
@@ -35,6 +38,8 @@ struct AnyLongInput {
   std::function<std::vector<TokenRange>(const Passage&)> windows{};
   nn::HeadBuilder fusion{};
   std::optional<O2u> o2u{};
+  bool shares_passage = false;
+  bool one_softmax = false;
 
   template <LongInput L>
   static AnyLongInput of(const L& policy) {
@@ -43,6 +48,8 @@ struct AnyLongInput {
     if constexpr (requires { policy.max_length; }) erased.max_length = policy.max_length;
     if constexpr (requires { policy.overlap; }) erased.overlap = policy.overlap;
     if constexpr (requires { policy.o2u; }) erased.o2u = policy.o2u;
+    if constexpr (requires { policy.shares_passage; }) erased.shares_passage = policy.shares_passage;
+    if constexpr (requires { policy.one_softmax; }) erased.one_softmax = policy.one_softmax;
     if constexpr (std::is_same_v<L, AnyLongInput>) {
       erased.fusion = policy.fusion;
     } else if constexpr (requires { &L::fusion; }) {

@@ -46,7 +46,8 @@ class Block {
     Rows h;
     {
       const Arena::Scope attention_temporaries(pass.arena(), !pass.keeps());
-      const Rows attended = attention_.forward(pass, queries, x, cache.attention);
+      const Rows attended = attention_.forward(pass, queries, x, cache.attention,
+                                               cache.kept_rows ? pass.batch().read_keys : pass.batch().keys);
       h = attention_norm_.forward(pass, attended, cache.attention_norm, queries.values, in_place);
     }
     const Rows fed = down_.forward(pass, up_.forward(pass, h, cache.up), cache.down);

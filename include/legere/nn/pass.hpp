@@ -17,6 +17,12 @@ struct RowLayout {
   Tensor identities{};  ///< int32 [1, rows]; see DropoutMask.
 };
 
+/// For each segment of queries, the tokens that it attends to. A token may stand in several segments.
+struct KeyRows {
+  Segments segments{};
+  Tensor rows{};  ///< int32 [1, keys]
+};
+
 /// A batch on the device. Tokens are packed, never padded: the sequences lie one after another.
 struct Batch {
   Tensor ids{};        ///< int32 [1, tokens], as are the next two.
@@ -31,6 +37,10 @@ struct Batch {
   Tensor across_rows{};  ///< int32; the read rows, ordered so that a token's k windows are neighbours.
   RowLayout across{};    ///< Those rows, in r segments of k.
   RowLayout fused{};     ///< One segment of r rows.
+
+  // Only where copies of a question share a passage. Otherwise each segment attends to itself.
+  KeyRows keys{};       ///< For the segments of `tokens`.
+  KeyRows read_keys{};  ///< For those of `read`.
 };
 
 /// Activations: [rows, width], and whose they are.

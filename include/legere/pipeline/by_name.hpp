@@ -19,6 +19,8 @@
 #include "legere/heads/ranker.hpp"
 #include "legere/heads/span.hpp"
 #include "legere/long_input/auto_denoise.hpp"
+#include "legere/long_input/global_softmax.hpp"
+#include "legere/long_input/shared_passage.hpp"
 #include "legere/long_input/truncate.hpp"
 #include "legere/long_input/upper_attention.hpp"
 #include "legere/losses/bi_tempered.hpp"
@@ -52,7 +54,8 @@ using Encoders = Catalogue<AnyEncoder, Electra<>, Roberta<>, Albert<>, Bert<>, D
 using ClozeHeads = Catalogue<AnyClozeHead, Discriminator, Ranker, MaskedLm>;
 using Losses = Catalogue<AnyLoss, Bce, CrossEntropy, BiTempered>;
 using Optimizers = Catalogue<AnyOptimizer, Adam, RecAdam>;
-using LongInputs = Catalogue<AnyLongInput, WindowMin, SlidingWindow, Truncate, AutoDenoise, UpperAttention>;
+using LongInputs = Catalogue<AnyLongInput, WindowMin, SlidingWindow, Truncate, AutoDenoise, UpperAttention,
+                             SharedPassage, GlobalSoftmax>;
 
 /// Whichever built-in encoder the checkpoint's model_type names.
 struct AutoEncoder {

@@ -1,4 +1,5 @@
-// Training samples for the cloze task. A lesson is a group of options that share one loss.
+// Training samples for the cloze task. A lesson is a group of options that share one loss; or, where the
+// options share the passage, all of a question's groups, with the mean of their losses.
 #pragma once
 
 #include <algorithm>
@@ -35,7 +36,8 @@ class ClozeLessons {
 
   struct Lesson {
     std::shared_ptr<const ClozeQuestion> question;
-    Readings readings;
+    Readings readings;  ///< Of one group after another.
+    std::vector<std::size_t> group_sizes;
     std::size_t gold;
     bool seeks_best_view;
   };
@@ -59,16 +61,25 @@ class ClozeLessons {
     require(gold < example.options.size(), "example \"", example.id, "\": the label is ", gold,
             ", but there are ", example.options.size(), " options, counted from 0");
     const bool labels_each_view = reader_->windowing().policy().o2u.has_value();
-    for (const OptionGroup& group : reader_->head().samples(example.options.size(), gold)) {
+    const std::vector<OptionGroup> all = reader_->head().samples(example.options.size(), gold);
+    const std::size_t each = question->masked.empty() ? 1 : all.size();
+    for (std::size_t first = 0; first < all.size(); first += each) {
       for (std::size_t view = 0; view < (labels_each_view ? question->views() : 1); ++view) {
-        lessons_.push_back({question, readings_of(*question, group, view), gold,
-                            !labels_each_view && question->views() > 1});
-        set.origins.push_back({.example = position,
-                               .option = group.size() == 1 ? std::optional(group.front()) : std::nullopt,
-                               .window = view,
-                               .windows = question->windows.size(),
-                               .gold = std::ranges::count(group, gold) > 0});
-        measure(lessons_.back(), set);
+        Lesson& lesson =
+            lessons_.emplace_back(Lesson{question, {}, {}, gold, !labels_each_view && question->views() > 1});
+        for (const OptionGroup& group : std::span(all).subspan(first, each)) {
+          std::ranges::copy(readings_of(*question, group, view), std::back_inserter(lesson.readings));
+          lesson.group_sizes.push_back(group.size());
+        }
+        const Readings& readings = lesson.readings;
+        set.origins.push_back(
+            {.example = position,
+             .option = readings.size() == 1 ? std::optional(readings[0].option) : std::nullopt,
+             .window = view,
+             .windows = question->windows.size(),
+             .gold = std::ranges::count(readings, gold, &OptionReading::option) > 0,
+             .batch_share = each});
+        measure(lesson, set);
       }
     }
   }
@@ -76,21 +87,22 @@ class ClozeLessons {
   /// A forward pass alone costs a third.
   void measure(const Lesson& lesson, TrainingSet& set) const {
     const ClozeQuestion& question = *lesson.question;
-    std::set<std::size_t> probes;
-    for (const OptionReading& reading : lesson.readings) probes.insert(reading.probe);
-    const auto count = [&](std::span<const TokenRange> windows) {
+    const auto bundles = reader_->bundles(question, ClozeReader::probes_of(lesson.readings));
+    const auto count = [&](std::size_t view) {
       Index tokens = 0;
-      for (const std::size_t probe : probes) {
-        for (const TokenRange window : windows) {
-          const Index length = reader_->sequence_length(question, probe, window);
-          set.longest_sequence = std::max(set.longest_sequence, length);
-          tokens += length;
+      for (const ClozeReader::Bundle& bundle : bundles) {
+        for (const Sequence& sequence : reader_->sequences(question, bundle, view, {})) {
+          set.longest_sequence = std::max(set.longest_sequence, std::ssize(sequence.ids));
+          set.most_copies = std::max(set.most_copies, std::ssize(sequence.copies));
+          tokens += std::ssize(sequence.ids);
         }
       }
       return tokens;
     };
-    set.origins.back().tokens = count(question.windows_of(lesson.readings.front().view)) +
-                                (lesson.seeks_best_view ? count(question.windows) / 3 : 0);
+    Index scouted = 0;
+    for (std::size_t view = 0; lesson.seeks_best_view && view < question.views(); ++view)
+      scouted += count(view);
+    set.origins.back().tokens = count(lesson.readings.front().view) + scouted / 3;
   }
 
   /// Only an option's best window has a gradient. Finding it first, by forward passes alone, keeps a sample
@@ -112,25 +124,42 @@ class ClozeLessons {
   }
 
   Sample sample(const Lesson& lesson, const Readings& readings, RandomKey key) const {
+    std::map<std::size_t, std::set<std::size_t>> probes_by_view;
+    for (const OptionReading& reading : readings) probes_by_view[reading.view].insert(reading.probe);
     Sample result;
-    std::map<std::pair<std::size_t, std::size_t>, std::size_t> passes;  // By probe and view.
-    std::vector<std::size_t> pass_of;
-    for (const OptionReading& reading : readings) {
-      const auto [pass, is_new] = passes.try_emplace({reading.probe, reading.view}, passes.size());
-      pass_of.push_back(pass->second);
-      if (!is_new) continue;
-      std::ranges::move(reader_->sequences(*lesson.question, reading.probe, reading.view, key),
-                        std::back_inserter(result.sequences));
+    std::map<std::pair<std::size_t, std::size_t>, std::size_t> places;  // Of the logits, by view and probe.
+    for (const auto& [view, probes] : probes_by_view) {
+      for (const std::size_t probe : probes) places.try_emplace({view, probe}, places.size());
+      for (const ClozeReader::Bundle& bundle : reader_->bundles(*lesson.question, probes))
+        std::ranges::move(reader_->sequences(*lesson.question, bundle, view, key),
+                          std::back_inserter(result.sequences));
     }
-    result.loss = [this, &lesson, pass_of](std::span<const Logits> logits) {
-      std::vector<OptionOutput> group;
-      for (std::size_t i = 0; i < pass_of.size(); ++i) {
-        const std::size_t option = lesson.readings[i].option;
-        group.push_back({logits[pass_of[i]], lesson.question->pieces[option], option == lesson.gold});
-      }
-      return reader_->head().loss(group, loss_);
+    std::vector<std::size_t> place_of;
+    for (const OptionReading& reading : readings)
+      place_of.push_back(places.at({reading.view, reading.probe}));
+    result.loss = [this, &lesson, place_of](std::span<const Logits> logits) {
+      return loss(lesson, place_of, logits);
     };
     return result;
+  }
+
+  double loss(const Lesson& lesson, std::span<const std::size_t> place_of,
+              std::span<const Logits> logits) const {
+    std::vector<OptionOutput> outputs;
+    for (std::size_t i = 0; i < place_of.size(); ++i) {
+      const std::size_t option = lesson.readings[i].option;
+      outputs.push_back({logits[place_of[i]], lesson.question->pieces[option], option == lesson.gold});
+    }
+    double total = 0;
+    for (std::span rest(outputs); const std::size_t size : lesson.group_sizes) {
+      total += reader_->head().loss(rest.first(size), loss_);
+      rest = rest.subspan(size);
+    }
+    const auto groups = static_cast<double>(lesson.group_sizes.size());
+    for (const Logits& each : groups > 1 ? logits : logits.first(0)) {
+      for (double& slope : each.gradient) slope /= groups;
+    }
+    return total / groups;
   }
 
   const ClozeReader* reader_;

@@ -5,9 +5,11 @@
 #pragma once
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <utility>
 #include <vector>
@@ -24,8 +26,11 @@ struct ClozeQuestion {
   std::shared_ptr<const TokenIds> passage{};
   std::vector<TokenRange> windows{};
   bool fused = false;
+  TokenIds masked{};  ///< If the options share the passage, the question that it is read with.
 
-  std::size_t longest_probe() const {
+  /// What stands beside a window. It is one length for all options, so that they see the same fragments.
+  std::size_t length() const {
+    if (!masked.empty()) return masked.size();
     std::size_t longest = 0;
     for (const Probe& probe : probes) longest = std::max(longest, probe.ids.size());
     return longest;
@@ -43,11 +48,20 @@ struct OptionReading {
   std::size_t probe = 0;
   std::size_t view = 0;
   double score = -std::numeric_limits<double>::infinity();
+  std::vector<double> in_each_view{};  ///< Filled if it has room.
+
+  void observe(std::size_t in_view, double found) {
+    if (in_view < in_each_view.size()) in_each_view[in_view] = found;
+    if (found <= score) return;
+    view = in_view;
+    score = found;
+  }
 };
 
 class ClozeReader {
  public:
   using Readings = std::vector<OptionReading>;
+  using Bundle = std::vector<std::size_t>;  ///< Numbers of probes: one, or all that share a passage.
 
   ClozeReader(AnyClozeHead head, AnyLongInput long_input, const Network& network)
       : head_(std::move(head)),
@@ -74,6 +88,7 @@ class ClozeReader {
         question.pieces.emplace_back(pieces.begin(), pieces.end());
         question.cut = question.cut || filled.cut;
       }
+      if (windowing_.policy().shares_passage) question.masked = with_one_mask(example.question);
       return question;
     });
   }
@@ -84,27 +99,50 @@ class ClozeReader {
     question.passage = passages.get(example.context, [&] {
       return detail::naming_example(example.id, [&] { return tokenizer_.encode(example.context).ids; });
     });
-    // Sized for the longest option, so that all options see the same fragments.
-    question.windows = windowing_.windows(question.passage->size(), question.longest_probe());
+    question.windows = windowing_.windows(question.passage->size(), question.length());
     return std::make_shared<const ClozeQuestion>(std::move(question));
   }
 
-  Index sequence_length(const ClozeQuestion& question, std::size_t probe, TokenRange window) const {
-    return static_cast<Index>(Sequence::control_tokens(tokenizer_.pair_template()) +
-                              question.probes[probe].ids.size() + window.size());
+  /// `probes`, in the groups that go through the encoder together.
+  std::vector<Bundle> bundles(const ClozeQuestion& question, const std::set<std::size_t>& probes) const {
+    // Each copy gathers the passage's keys, so their number and length are bounded, and memory with them.
+    constexpr std::size_t most_copies = 8;
+    std::vector<Bundle> all;
+    std::size_t tokens = 0;
+    for (const std::size_t probe : probes) {
+      const std::size_t length = question.probes[probe].ids.size();
+      if (all.empty() || question.masked.empty() || all.back().size() == most_copies ||
+          tokens + length > 2 * windowing_.longest_question()) {
+        all.emplace_back();
+        tokens = 0;
+      }
+      all.back().push_back(probe);
+      tokens += length;
+    }
+    return all;
   }
 
-  std::vector<Sequence> sequences(const ClozeQuestion& question, std::size_t probe, std::size_t view,
+  /// They give one Logits for each probe of the bundle.
+  std::vector<Sequence> sequences(const ClozeQuestion& question, const Bundle& bundle, std::size_t view,
                                   RandomKey sample) const {
     const PairTemplate& frame = tokenizer_.pair_template();
-    const auto& [ids, read] = question.probes[probe];
-    const std::size_t shift = frame.prefix.size();
+    const auto rows_read = [&](std::size_t probe) {
+      const auto [begin, end] = question.probes[probe].read;
+      return begin < end ? TokenRange{begin + frame.prefix.size(), end + frame.prefix.size()}
+                         : TokenRange{0, 1};
+    };
+    const bool shared = !question.masked.empty();
     std::vector<Sequence> all;
     for (const TokenRange& window : question.windows_of(view)) {
-      Sequence& sequence = all.emplace_back(Sequence::pair(frame, ids, slice(*question.passage, window)));
-      sequence.read = read.size() > 0 ? TokenRange{read.begin + shift, read.end + shift} : TokenRange{0, 1};
-      sequence.key = sample[probe][&window - question.windows.data()];
+      const std::size_t number = &window - question.windows.data();
+      Sequence& sequence = all.emplace_back(
+          Sequence::pair(frame, shared ? question.masked : question.probes[bundle.front()].ids,
+                         slice(*question.passage, window)));
+      sequence.read = rows_read(bundle.front());
+      sequence.key = sample[shared ? question.probes.size() : bundle.front()][number];
       sequence.continues = all.size() > 1;
+      for (const std::size_t probe : shared ? bundle : Bundle{})
+        sequence.add_copy(frame, question.probes[probe].ids, rows_read(probe), sample[probe][number]);
     }
     return all;
   }
@@ -113,22 +151,52 @@ class ClozeReader {
   /// passes.
   void find_best_views(BatchQueue& queue, const std::shared_ptr<const ClozeQuestion>& question,
                        const std::shared_ptr<Readings>& readings, RandomKey sample) const {
-    std::map<std::size_t, std::vector<OptionReading*>> served_by_probe;
-    for (OptionReading& reading : *readings) served_by_probe[reading.probe].push_back(&reading);
-    for (const auto& [probe, served] : served_by_probe) {
+    std::multimap<std::size_t, OptionReading*> by_probe;
+    for (OptionReading& reading : *readings) by_probe.emplace(reading.probe, &reading);
+    for (const Bundle& bundle : bundles(*question, probes_of(*readings))) {
+      std::vector<std::pair<std::size_t, OptionReading*>> served;  // Each with the place of its logits.
+      for (std::size_t place = 0; place < bundle.size(); ++place) {
+        for (auto [each, end] = by_probe.equal_range(bundle[place]); each != end; ++each)
+          served.emplace_back(place, each->second);
+      }
       for (std::size_t view = 0; view < question->views(); ++view) {
-        queue.add(sequences(*question, probe, view, sample), [this, question, readings, served = served,
-                                                              view](std::span<const Logits> logits) {
-          for (OptionReading* reading : served) {
-            const double score = sign() * head_.logit({logits.front(), question->pieces[reading->option]});
-            if (score > reading->score) *reading = {reading->option, reading->probe, view, score};
-          }
+        queue.add(sequences(*question, bundle, view, sample), [this, question, readings, served,
+                                                               view](std::span<const Logits> logits) {
+          for (const auto& [place, reading] : served)
+            reading->observe(view, sign() * head_.logit({logits[place], question->pieces[reading->option]}));
         });
       }
     }
   }
 
+  static std::set<std::size_t> probes_of(const Readings& readings) {
+    std::set<std::size_t> probes;
+    for (const OptionReading& reading : readings) probes.insert(reading.probe);
+    return probes;
+  }
+
+  /// The bytes of the passage that each view covers.
+  std::vector<TextRange> places_of_views(const ClozeExample& example, const ClozeQuestion& question) const {
+    const std::vector<TextRange> offsets = tokenizer_.encode(example.context).offsets;
+    std::vector<TextRange> places(question.views());
+    for (std::size_t view = 0; view < places.size(); ++view) {
+      const TokenRange tokens{question.windows_of(view).front().begin, question.windows_of(view).back().end};
+      if (tokens.begin < tokens.end)
+        places[view] = {offsets[tokens.begin].begin, offsets[tokens.end - 1].end};
+    }
+    return places;
+  }
+
  private:
+  /// The same tokens whatever the options are.
+  TokenIds with_one_mask(std::string_view question) const {
+    require(tokenizer_.mask_id().has_value(), windowing_.policy().name,
+            " needs a tokenizer with a mask token");
+    auto [ids, blank, cut] = fill_blank(tokenizer_, question, "a", windowing_.longest_question());
+    *std::prev(ids.erase(ids.begin() + blank.begin + 1, ids.begin() + blank.end)) = *tokenizer_.mask_id();
+    return ids;
+  }
+
   AnyClozeHead head_;
   Windowing windowing_;
   Tokenizer tokenizer_;

@@ -43,12 +43,25 @@ class ClozeTask {
                              BatchQueue& queue, Choice& choice) {
       const auto readings = std::make_shared<ClozeReader::Readings>();
       for (const std::size_t option : all_options(example.options.size()))
-        readings->push_back({option, question->probe_of[option]});
+        readings->push_back(
+            {.option = option,
+             .probe = question->probe_of[option],
+             .in_each_view = std::vector<double>(options.window_scores ? question->views() : 0)});
+      if (options.window_scores) {
+        for (const TextRange bytes : reader_.places_of_views(example, *question))
+          choice.windows.push_back({bytes});
+      }
       reader_.find_best_views(queue, question, readings, {});
       queue.then([this, &example, &choice, readings, cut = question->cut] {
         std::vector<double> logits;
         for (const OptionReading& reading : *readings) logits.push_back(reader_.sign() * reading.score);
+        std::vector<WindowScores> windows = std::move(choice.windows);
+        for (std::size_t view = 0; view < windows.size(); ++view) {
+          for (const OptionReading& reading : *readings)
+            windows[view].scores.push_back(reading.in_each_view[view]);
+        }
         choice = Choice::from_logits(example.options, std::move(logits), reader_.head().higher_is_better);
+        choice.windows = std::move(windows);
         choice.question_cut = cut;
         choice.head = head().name;
       });
@@ -62,7 +75,7 @@ class ClozeTask {
     std::vector<Survey> surveys;
     for (const Example& example : examples) {
       const auto question = reader_.prepare(example, passages);
-      Survey& survey = surveys.emplace_back(Survey::of_lengths(question->longest_probe(), question->cut,
+      Survey& survey = surveys.emplace_back(Survey::of_lengths(question->length(), question->cut,
                                                                question->passage->size(), question->windows));
       if (!example.label) continue;
       const auto first = std::ranges::find(question->pieces, question->pieces.at(*example.label));
@@ -79,7 +92,7 @@ class ClozeTask {
   }
 
   /// Training data has nothing to say about this task's settings.
-  ClozeTask fitted_to(std::span<const Example> /*examples*/) const { return *this; }
+  ClozeTask fitted_to(std::span<const Example> /*examples*/, const Json& /*begun*/) const { return *this; }
 
   /// The set refers to this task, which must outlive it.
   TrainingSet training_set(std::span<const Example> examples, const LossFunction& loss) const {

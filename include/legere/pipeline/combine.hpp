@@ -3,8 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
+#include <limits>
+#include <map>
 #include <numeric>
 #include <set>
 #include <span>
@@ -12,13 +15,28 @@
 #include <vector>
 
 #include "legere/task/cloze.hpp"
+#include "legere/task/kinds.hpp"
 #include "legere/task/span.hpp"
 
 namespace legere {
 
-/// What the members of a cloze ensemble average. Logits are on one scale only under one head, so `automatic`
-/// is logits where the members share their head, and otherwise probabilities.
-enum class Average : std::uint8_t { automatic, logits, probabilities };
+/// What the members of an ensemble average.
+enum class Average : std::uint8_t {
+  /// For cloze, logits where the members share their head, and otherwise probabilities: logits are on one
+  /// scale only under one head. For span, nothing: the most confident member answers.
+  automatic,
+  logits,  ///< For cloze.
+  probabilities,
+  votes,  ///< For span, as is the next.
+  most_confident,
+};
+inline constexpr std::array average_names{"auto", "logits", "probabilities", "votes", "most-confident"};
+
+/// Throws unless the rule suits the task.
+inline void require_rule(Task task, Average average) {
+  require(task == Task::span ? average != Average::logits : average < Average::votes, "an ensemble for ",
+          name_of(task), " cannot go by ", average_names.at(static_cast<std::size_t>(average)));
+}
 
 namespace detail {
 
@@ -38,15 +56,52 @@ inline double log_mean_exp(std::vector<double> values) {
 }
 
 inline bool more_confident(const Candidate& one, const Candidate& other) {
-  return std::tie(one.confidence, one.score, other.bytes) >
-         std::tie(other.confidence, other.score, one.bytes);
+  return std::tuple(one.confidence, one.score, other.place()) >
+         std::tuple(other.confidence, other.score, one.place());
 }
 
-inline void drop_overlapping_spans(Choice& /*has none*/) {}
+/// Best first, each piece of text once.
+inline std::vector<Candidate> by_highest_confidence(std::span<const Answer> members) {
+  std::vector<Candidate> all(members.begin(), members.end());
+  for (const Answer& member : members) all.insert(all.end(), member.spans.begin(), member.spans.end());
+  std::ranges::sort(all, more_confident);
+  std::set<SpanPlace> listed;
+  std::erase_if(all, [&](const Candidate& span) { return !listed.insert(span.place()).second; });
+  return all;
+}
 
-inline void drop_overlapping_spans(Answer& answer) {
-  DisjointRanges listed;
-  std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.admit(span.bytes); });
+/// Likewise, where a member that does not list a span gives it 0. Votes, if they count, come before that.
+inline std::vector<Candidate> by_mean_confidence(std::span<const Answer> members, bool count_votes) {
+  struct Tally {
+    std::vector<double> confidences;
+    int votes = 0;
+  };
+  std::map<SpanPlace, Tally> tallies;
+  std::vector<Candidate> all = by_highest_confidence(members);
+  for (const Answer& member : members) {
+    ++tallies[member.place()].votes;
+    for (const Candidate& span : member.spans) tallies[span.place()].confidences.push_back(span.confidence);
+    tallies[{}].confidences.push_back(member.found() ? member.no_answer_confidence : member.confidence);
+  }
+  if (std::ranges::all_of(all, &Candidate::found) && std::ranges::max(tallies[{}].confidences) > 0)
+    all.push_back({.score = std::ranges::max(members, {}, &Answer::no_answer_score).no_answer_score});
+  for (Candidate& span : all) {
+    std::vector<double>& confidences = tallies[span.place()].confidences;
+    confidences.resize(members.size());
+    span.confidence = steady_mean(confidences);
+  }
+  std::ranges::sort(all, more_confident);
+  if (count_votes)
+    std::ranges::stable_sort(all, std::greater{},
+                             [&](const Candidate& span) { return tallies[span.place()].votes; });
+  return all;
+}
+
+inline void shorten_list(Choice& /*has none*/, bool /*disjoint*/, std::size_t /*top_k*/) {}
+
+inline void shorten_list(Answer& answer, bool disjoint, std::size_t top_k) {
+  if (disjoint) drop_overlapping(answer.spans);
+  answer.spans.resize(std::min(top_k, answer.spans.size()));
 }
 
 }  // namespace detail
@@ -55,6 +110,7 @@ inline void drop_overlapping_spans(Answer& answer) {
 inline Choice combine(const ClozeExample& example, std::span<const Choice> members,
                       Average average = Average::automatic) {
   require(!members.empty(), "an ensemble needs a member");
+  require_rule(Task::cloze, average);
   const auto all = [&](const auto& holds) { return std::ranges::all_of(members, holds); };
   require(all([&](const Choice& member) { return member.scores.size() == example.options.size(); }),
           "every member must score the question's ", example.options.size(), " options");
@@ -78,31 +134,39 @@ inline Choice combine(const ClozeExample& example, std::span<const Choice> membe
   return choice;
 }
 
-/// The most confident member's answer (Bachina et al. 2021, section 4). Spans are compared by their place in
-/// the text, so the members need not share a tokenizer.
+/// The most confident member's answer (Bachina et al. 2021, section 4); or the span with the highest mean
+/// confidence; or that with the most votes. Spans are compared by their place in the text, so the members
+/// need not share a tokenizer.
 inline Answer combine(const SpanExample& /*example*/, std::span<const Answer> members,
-                      Average /*for cloze*/ = {}) {
+                      Average average = Average::automatic) {
   require(!members.empty(), "an ensemble needs a member");
+  require_rule(Task::span, average);
+  const bool pooled = average == Average::probabilities || average == Average::votes;
   Answer answer;
-  static_cast<Candidate&>(answer) = *std::ranges::min_element(members, detail::more_confident);
+  answer.spans = pooled ? detail::by_mean_confidence(members, average == Average::votes)
+                        : detail::by_highest_confidence(members);
+  static_cast<Candidate&>(answer) = answer.spans.front();
   answer.question_cut = std::ranges::any_of(members, &Answer::question_cut);
+  std::vector<double> scores, confidences;
   std::size_t top_k = 0;
   for (const Answer& member : members) {
-    answer.spans.insert(answer.spans.end(), member.spans.begin(), member.spans.end());
+    scores.push_back(member.no_answer_score);
+    confidences.push_back(member.no_answer_confidence);
     top_k = std::max(top_k, member.spans.size());
   }
-  std::ranges::sort(answer.spans, detail::more_confident);
-  std::set<TextRange> listed;
-  std::erase_if(answer.spans, [&](const Candidate& span) { return !listed.insert(span.bytes).second; });
-  answer.spans.resize(std::min(top_k, answer.spans.size()));
+  answer.no_answer_score = detail::steady_mean(scores);
+  answer.no_answer_confidence = detail::steady_mean(confidences);
+  std::erase_if(answer.spans, [](const Candidate& span) { return !span.found(); });
+  detail::shorten_list(answer, false, top_k);
   return answer;
 }
 
 /// `members[m][i]` is member m's result for `examples[i]`. With `disjoint`, a listed span that overlaps a
-/// better one, as another member's may, is dropped.
+/// better one, as another member's may, is dropped. At most `top_k` stay.
 template <class Examples, class Result>
 std::vector<Result> combine_all(const Examples& examples, const std::vector<std::vector<Result>>& members,
-                                Average average = Average::automatic, bool disjoint = false) {
+                                Average average = Average::automatic, bool disjoint = false,
+                                std::size_t top_k = std::numeric_limits<std::size_t>::max()) {
   for (const auto& member : members)
     require(member.size() == examples.size(), member.size(), " results for ", examples.size(), " examples");
   std::vector<Result> combined;
@@ -111,7 +175,7 @@ std::vector<Result> combine_all(const Examples& examples, const std::vector<std:
     for (std::size_t m = 0; m < members.size(); ++m) row[m] = members[m][i];
     const auto failed = std::ranges::find_if(row, [](const Result& result) { return !result.error.empty(); });
     combined.push_back(failed != row.end() ? *failed : combine(examples[i], row, average));
-    if (disjoint) detail::drop_overlapping_spans(combined.back());
+    detail::shorten_list(combined.back(), disjoint, top_k);
   }
   return combined;
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -60,6 +61,10 @@ class Engine {
   /// The same, scoring `dev` on the way, and keeping the model that does best on it.
   FitReport fit(std::span<const Example> examples, std::span<const Example> dev, FitOptions options);
 
+  /// For span: fits the confidence and the no-answer threshold on labelled examples, as `fit` does on its dev
+  /// set. Returns the metrics on them that result.
+  Metrics calibrate(std::span<const Example> dev, const PredictOptions& options = {});
+
   /// Writes a checkpoint folder: weights in fp32, config, tokenizer, and the settings in legere.json.
   void save(const std::filesystem::path& folder, const SaveOptions& options = {}) const;
 
@@ -96,11 +101,19 @@ class Engine {
     AnyLongInput long_input{};
     std::shared_ptr<const Device> device{};
     bool for_training = false;
+    bool long_input_is_default = false;  ///< The caller gave no value of it.
   };
 
   Engine(const Checkpoint& checkpoint, const Policies& policies);
 
  private:
+  struct DevResult {
+    TaskType task;
+    Metrics metrics;
+  };
+
+  static DevResult score_dev(const TaskType& task, const Network& network, std::span<const Example> dev,
+                             PredictOptions options, bool calibrates);
   Json identity(const TaskType& task, std::span<const Example> examples, std::span<const Example> dev) const;
 
   AnyLoss loss_;
@@ -117,6 +130,11 @@ Engine<T>::Engine(const Checkpoint& checkpoint, const Policies& policies)
       task_(policies.head, policies.long_input, network_) {
   if (const auto problem = pairing_problem(T::kind, policies.head, loss_, policies.long_input))
     fail(*problem);
+  require(
+      !policies.long_input_is_default || policies.long_input.shares_passage ||
+          !checkpoint.settings_for(T::kind).get("shares_passage", false),
+      checkpoint.name,
+      " was trained with SharedPassage; name that policy, or pass load a value of another to read with it");
   if (network_.is_ready() && !policies.for_training) network_.packed();
 }
 
@@ -163,33 +181,68 @@ auto Engine<T>::score(std::span<const Example> examples, std::span<const Result>
 }
 
 template <class T>
+auto Engine<T>::score_dev(const T& task, const Network& network, std::span<const Example> dev,
+                          PredictOptions options, [[maybe_unused]] bool calibrates) -> DevResult {
+  options.top_k = Calibration::rivals;
+  options.disjoint = false;
+  std::vector<Result> results = predict_in_shares(task, network, dev, options);
+  if constexpr (T::kind == Task::span) {
+    if (calibrates) return {task.calibrated_on(dev, results), score(dev, results)};
+  }
+  return {task, score(dev, results)};
+}
+
+template <class T>
+auto Engine<T>::calibrate(std::span<const Example> dev, const PredictOptions& options) -> Metrics {
+  require(T::kind == Task::span, "only a span model has a confidence and a threshold to calibrate");
+  require_labels(dev);
+  check(dev);
+  DevResult result = score_dev(task_, network_, dev, options, true);
+  task_ = result.task;
+  return std::move(result.metrics);
+}
+
+template <class T>
 FitReport Engine<T>::fit(std::span<const Example> examples, std::span<const Example> dev,
                          FitOptions options) {
   options.check();
-  options.batch_size = options.batch_size.value_or(T::usual_batch_size);
   require(!options.patience || !dev.empty(), "stopping early needs a dev set");
   if (!dev.empty()) require_labels(dev);
   check(dev);
-  const T task = task_.fitted_to(examples);
-  FitJob job{.course = {task.training_set(examples, loss_.evaluate), optimizer_, task.long_input().o2u},
-             .identity = [&] { return identity(task, examples, dev); },
-             .id_of = [&](std::size_t example) { return examples[example].id; },
-             .save =
-                 [&](const Network& trained) {
-                   save_checkpoint(trained, task.head(), task.to_save(), options.folder.path,
-                                   {.overwrite = true});
-                 }};
+  const T task = task_.fitted_to(examples, RunFolder::begun(options.folder));
+  const bool calibrates = T::kind == Task::span && options.calibrate && !dev.empty();
+  std::map<Index, T> calibrated;  // By the step at which the model was scored.
+  T result = task;
+  FitJob job{
+      .course = {task.training_set(examples, loss_.evaluate), optimizer_, task.long_input().o2u},
+      .identity = [&] { return identity(task, examples, dev); },
+      .id_of = [&](std::size_t example) { return examples[example].id; },
+      .finish =
+          [&](const Network& trained, const FitReport& report) {
+            if (!calibrates) return;
+            const auto known = calibrated.find(report.kept->step);  // Unless the run resumed since.
+            result = known != calibrated.end()
+                         ? known->second
+                         : score_dev(task, trained, dev,
+                                     {.on_progress = options.on_progress, .ranks = options.ranks}, true)
+                               .task;
+          },
+      .save =
+          [&](const Network& trained) {
+            save_checkpoint(trained, task.head(), result.to_save(), options.folder.path, {.overwrite = true});
+          }};
+  options.batch_size = job.course.set.samples_in(options.batch_size.value_or(T::usual_batch_size));
   if (job.course.o2u) job.course.o2u->check();
   if (!dev.empty()) {
     const auto on_progress = [&options](const Progress& progress) {
       options.stop_if_asked();
       if (options.on_progress) options.on_progress(progress);
     };
-    job.course.score_dev = [&, on_progress](const Learner& learner) {
-      const Network so_far = network_.with_values(learner.parameters().source());
-      const auto results =
-          predict_in_shares(task, so_far, dev, {.on_progress = on_progress, .ranks = options.ranks});
-      return score(dev, results).measures().back().value;
+    job.course.score_dev = [&, on_progress](const Learner& learner, Index step) {
+      const DevResult scored = score_dev(task, network_.with_values(learner.parameters().source()), dev,
+                                         {.on_progress = on_progress, .ranks = options.ranks}, calibrates);
+      calibrated.insert_or_assign(step, scored.task);
+      return scored.metrics.measures().back().value;
     };
     if (options.keep == FitOptions::Keep::least_loss)
       job.course.dev_set = task.training_set(dev, loss_.evaluate);
@@ -197,8 +250,11 @@ FitReport Engine<T>::fit(std::span<const Example> examples, std::span<const Exam
 
   network_ = network_.without_packed_weights();  // Training needs their memory.
   Fitted fitted = fit_network(network_, job, options);
+  if constexpr (T::kind == Task::span) {
+    if (fitted.reused) result = task.calibrated_as(Config(options.folder.path / settings_file));
+  }
   network_ = fitted.network;
-  task_ = task;
+  task_ = result;
   return std::move(fitted.report);
 }
 
@@ -207,6 +263,10 @@ Json Engine<T>::identity(const T& task, std::span<const Example> examples,
                          std::span<const Example> dev) const {
   Json identity = task.to_save();
   identity.update({{"the training data", Fingerprint::of(examples)}, {"the dev data", Fingerprint::of(dev)}});
+  if constexpr (T::kind == Task::span) {
+    if (identity.at("boundaries") == "given")
+      identity["the boundaries"] = Fingerprint::of_boundaries(examples) + Fingerprint::of_boundaries(dev);
+  }
   add_policy(identity, "head", task.head().name, task.head().recorded);
   add_policy(identity, "loss", loss_.name, loss_.recorded);
   add_policy(identity, "optimizer", optimizer_.name, optimizer_.recorded);

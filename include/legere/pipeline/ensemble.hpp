@@ -14,6 +14,22 @@
 
 namespace legere {
 
+/// The results of `count` members as one. `predict(member, options)` gives those of each.
+template <class Examples, class Predict>
+auto predict_together(const Examples& examples, std::size_t count, Average average,
+                      const PredictOptions& options, const Predict& predict) {
+  PredictOptions for_members = options;
+  if (average == Average::probabilities || average == Average::votes) {
+    // A span's mean confidence needs each member's whole list.
+    for_members.top_k = options.top_k < 1 ? options.top_k : std::max<int>(options.top_k, Calibration::rivals);
+    for_members.disjoint = false;
+  }
+  std::vector<decltype(predict(0, options))> results;
+  results.reserve(count);
+  for (std::size_t member = 0; member < count; ++member) results.push_back(predict(member, for_members));
+  return combine_all(examples, results, average, options.disjoint, options.top_k);
+}
+
 /// A member is a pipeline, or an ensemble, whose members it then takes as its own.
 template <class First, class... Others>
 class Ensemble {
@@ -45,6 +61,7 @@ class Ensemble {
   const std::vector<Member>& members() const { return members_; }
 
   Ensemble averaging(Average average) const {
+    require_rule(std::is_same_v<Result, Answer> ? Task::span : Task::cloze, average);
     Ensemble changed = *this;
     changed.average_ = average;
     return changed;
@@ -67,10 +84,10 @@ class Ensemble {
   }
 
   std::vector<Result> predict(std::span<const Example> examples, const PredictOptions& options = {}) const {
-    std::vector<std::vector<Result>> results;
-    results.reserve(members_.size());
-    for (const Member& member : members_) results.push_back(member.predict(examples, options));
-    return combine_all(examples, results, average_, options.disjoint);
+    return predict_together(examples, members_.size(), average_, options,
+                            [&](std::size_t member, const PredictOptions& own) {
+                              return members_[member].predict(examples, own);
+                            });
   }
 
   Metrics evaluate(std::span<const Example> examples, const PredictOptions& options = {}) const {

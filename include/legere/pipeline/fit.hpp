@@ -18,12 +18,14 @@ struct FitJob {
   Course course{};
   std::function<Json()> identity{};  ///< Of the data and the policies.
   std::function<std::string(std::size_t example)> id_of{};
+  std::function<void(const Network& trained, const FitReport&)> finish{};  ///< On every rank, before saving.
   std::function<void(const Network& trained)> save{};
 };
 
 struct Fitted {
   Network network;
   FitReport report;
+  bool reused = false;  ///< The folder held this run, finished.
 };
 
 namespace detail {
@@ -119,7 +121,7 @@ inline Fitted fit_network(const Network& start, const FitJob& job, const FitOpti
   }
   if (folder && folder->finished()) {
     return {start.with_values(stored_parameters(Weights::open(folder->path()), start.model().table())),
-            detail::report_of(job, state, options)};
+            detail::report_of(job, state, options), true};
   }
 
   Learner learner =
@@ -135,6 +137,7 @@ inline Fitted fit_network(const Network& start, const FitJob& job, const FitOpti
   state = Trainer(learner, course, options, folder ? &*folder : nullptr, state).run();
 
   Fitted fitted{start.with_values(learner.parameters().source()), detail::report_of(job, state, options)};
+  job.finish(fitted.network, fitted.report);
   if (folder) {
     options.ranks.on_first([&] {
       job.save(fitted.network);

@@ -22,7 +22,11 @@ inline std::optional<std::string> pairing_problem(Task task, const AnyHead& head
                                                   const AnyLongInput& long_input) {
   if (!serves(loss.only, head.decision))
     return concat("the loss ", loss.name, " does not suit the head ", head.name);
-  if (!serves(long_input.only, task) || (task == Task::span && (long_input.fusion || long_input.o2u))) {
+  if (long_input.shares_passage && (long_input.fusion || long_input.o2u))
+    return concat("the long-input policy ", long_input.name,
+                  " cannot share a passage and also fuse or denoise its windows");
+  const bool for_cloze = long_input.fusion || long_input.o2u || long_input.shares_passage;
+  if (!serves(long_input.only, task) || (task == Task::span ? for_cloze : long_input.one_softmax)) {
     return concat("the long-input policy ", long_input.name, " does not suit the ", name_of(task), " task");
   }
   return std::nullopt;

@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "legere/data/examples.hpp"
+
 namespace legere {
 
 /// It lets go of a passage at its last question, so memory holds few where a passage's questions are
@@ -17,7 +19,10 @@ class Passages {
   /// The examples must outlive it.
   template <class Example>
   explicit Passages(std::span<const Example> examples) {
-    for (const Example& example : examples) ++slots_[example.context.view()].uses_left;
+    for (const Example& example : examples) {
+      for (std::size_t i = 0; i < count_documents(example); ++i)
+        ++slots_[document_of(example, i).view()].uses_left;
+    }
   }
 
   template <class Prepare>

@@ -122,7 +122,8 @@ class BasicPipeline : public Engine<detail::TaskOf<H>> {
                           .optimizer = AnyOptimizer::of(given_or_default<O>(settings...)),
                           .long_input = AnyLongInput::of(given_or_default<I>(settings...)),
                           .device = given_or_default<B>(settings...).open(),
-                          .for_training = given_or_default<LoadOptions>(settings...).for_training});
+                          .for_training = given_or_default<LoadOptions>(settings...).for_training,
+                          .long_input_is_default = !detail::OneOf<I, Settings...>});
   }
 
  private:

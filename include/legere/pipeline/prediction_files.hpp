@@ -21,20 +21,24 @@ enum class PredictionFormat : std::uint8_t { jsonl, squad, dialdoc, recam };
 namespace detail {
 
 inline OrderedJson span_fields(const Candidate& span) {
-  return {{"answer", span.text},
-          {"start", span.start},
-          {"end", span.end},
-          {"score", span.score},
-          {"confidence", span.confidence}};
+  OrderedJson fields{{"answer", span.text},
+                     {"start", span.start},
+                     {"end", span.end},
+                     {"score", span.score},
+                     {"confidence", span.confidence}};
+  if (span.document > 0) fields["document"] = span.document;
+  return fields;
 }
 
-inline Candidate read_span_fields(const Json& line, std::string_view passage) {
+inline Candidate read_span_fields(const Json& line, const SpanExample& example) {
   Candidate span{text_field(line, {"answer"}),
                  as_index(required_field(line, {"start"}), "start"),
                  as_index(required_field(line, {"end"}), "end"),
                  {},
                  required_field(line, {"score"}),
-                 required_field(line, {"confidence"})};
+                 required_field(line, {"confidence"}),
+                 as_index(line.value("document", Json(0U)), "document")};
+  const std::string_view passage = document_of(example, span.document);
   const std::size_t begin = byte_after_code_points(passage, span.start);
   require(begin <= passage.size() && passage.substr(begin).starts_with(span.text),
           "the passage does not have ", in_quotes(span.text), " at ", span.start);
@@ -71,6 +75,7 @@ inline OrderedJson prediction_line(const std::string& id, const Answer& answer, 
   if (top_k > 1) {
     line["spans"] = OrderedJson::array();
     for (const Candidate& span : answer.spans) line["spans"].push_back(detail::span_fields(span));
+    if (answer.no_answer_confidence > 0) line["no_answer_confidence"] = answer.no_answer_confidence;
   }
   if (answer.question_cut) line["question_cut"] = true;
   return line;
@@ -167,11 +172,12 @@ inline std::vector<Answer> read_predictions(std::span<const SpanExample> example
                                             const std::filesystem::path& file) {
   std::vector<Answer> answers;
   detail::for_each_prediction_line(examples, file, [&](const SpanExample& example, const Json& line) {
-    Answer& answer = answers.emplace_back(Answer{detail::read_span_fields(line, example.context)});
+    Answer& answer = answers.emplace_back(Answer{detail::read_span_fields(line, example)});
     for (const Json& span : line.value("spans", Json::array()))
-      answer.spans.push_back(detail::read_span_fields(span, example.context));
+      answer.spans.push_back(detail::read_span_fields(span, example));
     if (answer.spans.empty() && answer.found()) answer.spans.push_back(answer);
     answer.question_cut = line.value("question_cut", false);
+    answer.no_answer_confidence = line.value("no_answer_confidence", 0.0);
   });
   return answers;
 }

@@ -28,6 +28,7 @@ struct PredictOptions {
   bool disjoint = false;    ///< For span: the `top_k` spans do not overlap.
   /// Asked before each batch. On true, prediction throws Interrupted.
   std::function<bool()> should_stop{};
+  bool window_scores = false;  ///< For cloze: also give each option's score in each window.
 };
 
 inline int usual_max_length(const nn::Architecture& architecture) {
@@ -52,10 +53,12 @@ class Windowing {
   }
 
   Json to_save() const {
-    return {{"task", name_of(task_)},
-            {"long_input", policy_.name},
-            {"max_length", budget_.max_length()},
-            {"overlap", budget_.overlap()}};
+    Json settings{{"task", name_of(task_)},
+                  {"long_input", policy_.name},
+                  {"max_length", budget_.max_length()},
+                  {"overlap", budget_.overlap()}};
+    if (policy_.shares_passage) settings["shares_passage"] = true;
+    return settings;
   }
 
  private:
@@ -103,7 +106,7 @@ std::vector<Result> predict_each(const Network& network, std::span<const Example
     std::vector<std::invoke_result_t<Prepare, const Example&>> block;
     for (std::size_t i = first, bytes = 0; i < examples.size() && bytes < block_bytes; ++i) {
       block.push_back(prepare(examples[i]));
-      bytes += 64 + examples[i].question.size() + examples[i].context.size();
+      bytes += 64 + text_size(examples[i]);
     }
     return block;
   };

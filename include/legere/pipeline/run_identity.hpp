@@ -29,6 +29,7 @@ class Fingerprint {
 
   Fingerprint& add(const SpanExample& example) {
     add(example.id).add(example.question).add(example.context.view());
+    for (const Document& other : example.other_documents) add(other.text.view());
     for (const Turn& turn : example.dialogue) add(turn.role).add(turn.utterance);
     for (const GoldAnswer& answer : example.answers.value_or(std::vector<GoldAnswer>{}))
       add(answer.text).add(concat(answer.start.value_or(-1)));
@@ -39,6 +40,19 @@ class Fingerprint {
   static std::string of(std::span<const Example> examples) {
     Fingerprint fingerprint;
     for (const Example& example : examples) fingerprint.add(example);
+    return fingerprint.text();
+  }
+
+  /// Apart from the texts', since only some runs read them.
+  static std::string of_boundaries(std::span<const SpanExample> examples) {
+    Fingerprint fingerprint;
+    const auto add_list = [&](std::span<const TextRange> list) {
+      fingerprint.add(concat(list.size())).add_bytes(list.data(), list.size_bytes());
+    };
+    for (const SpanExample& example : examples) {
+      add_list(example.boundaries);
+      for (const Document& other : example.other_documents) add_list(other.boundaries);
+    }
     return fingerprint.text();
   }
 

@@ -2,15 +2,25 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "legere/data/examples.hpp"
 #include "legere/task/sequence.hpp"
+#include "legere/task/span.hpp"
+#include "legere/text/sentences.hpp"
 #include "legere/text/words.hpp"
 
 namespace legere {
+
+/// Where answers may start and end. Boundaries, where there are any, decide alone.
+struct AnswerEdges {
+  bool whole_words = true;
+  Boundaries boundaries = Boundaries::none;
+};
 
 class TokenizedPassage {
  public:
@@ -21,7 +31,11 @@ class TokenizedPassage {
     bool may_end = false;
   };
 
-  TokenizedPassage(const Tokenizer& tokenizer, SharedText text, bool whole_words) : text_(std::move(text)) {
+  /// `given` are the caller's boundaries, in code points.
+  TokenizedPassage(const Tokenizer& tokenizer, SharedText text, AnswerEdges edges,
+                   std::span<const TextRange> given = {})
+      : text_(std::move(text)), given_(given.begin(), given.end()) {
+    const bool whole_words = edges.whole_words;
     Encoding encoding = tokenizer.encode(text_);
     ids_ = std::move(encoding.ids);
     const std::vector<TextRange>& offsets = encoding.offsets;
@@ -37,11 +51,17 @@ class TokenizedPassage {
       tokens_.push_back({bytes, visible && (!whole_words || is_word_boundary(text_, bytes.begin)),
                          visible && (!whole_words || is_word_boundary(text_, bytes.end))});
     }
+    if (edges.boundaries == Boundaries::sentences) bound_by(split_sentences(text_));
+    if (given.empty()) return;
+    require_within(text_, given);
+    bound_by(to_bytes(text_, given));
   }
 
   const SharedText& text() const { return text_; }
   const TokenIds& ids() const { return ids_; }
   const std::vector<Token>& tokens() const { return tokens_; }
+  const std::vector<TextRange>& given_boundaries() const { return given_; }
+  bool is_bounded() const { return bounded_; }
 
   /// The tokens that an answer's bytes touch, if any. Where several tokens share the first or last character,
   /// the innermost is taken, as transformers' examples do.
@@ -58,10 +78,42 @@ class TokenizedPassage {
     return TokenRange{first, end};
   }
 
+  /// The least range around `range` that keeps to the boundaries, if there is one.
+  std::optional<TokenRange> widened(TokenRange range) const {
+    if (!bounded_) return range;
+    while (range.begin > 0 && !tokens_[range.begin].may_start) --range.begin;
+    while (range.end < tokens_.size() && !tokens_[range.end - 1].may_end) ++range.end;
+    return tokens_[range.begin].may_start && tokens_[range.end - 1].may_end ? std::optional(range)
+                                                                            : std::nullopt;
+  }
+
  private:
+  /// A boundary inside a token moves out to the token's edge.
+  void bound_by(std::span<const TextRange> pieces) {
+    bounded_ = true;
+    for (Token& token : tokens_) token.may_start = token.may_end = false;
+    for (const TextRange piece : pieces) {
+      const TextRange visible = trim(text_, piece);
+      const std::optional<TokenRange> range = visible.size() > 0 ? tokens_of(visible) : std::nullopt;
+      if (range) tokens_[range->begin].may_start = tokens_[range->end - 1].may_end = true;
+    }
+  }
+
   SharedText text_;
+  std::vector<TextRange> given_;
+  bool bounded_ = false;
   TokenIds ids_;
   std::vector<Token> tokens_;
 };
+
+using TokenizedDocuments = std::vector<std::shared_ptr<const TokenizedPassage>>;
+
+struct DocumentWindow {
+  std::size_t document = 0;
+  TokenRange tokens{};
+};
+
+/// Start logit + end logit of a sequence's first token.
+inline double no_answer_score(const Logits& logits) { return logits.row(0)[0] + logits.row(0)[1]; }
 
 }  // namespace legere

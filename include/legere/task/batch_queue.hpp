@@ -29,10 +29,14 @@ class BatchQueue {
   /// The sequences of one call stay together in one batch, and `read` sees them all.
   void add(std::vector<Sequence> sequences, Runner::Reader read) {
     Index tokens = 0;
-    for (const Sequence& sequence : sequences) tokens += std::ssize(sequence.ids);
+    std::size_t logits = 0;
+    for (const Sequence& sequence : sequences) {
+      tokens += std::ssize(sequence.ids);
+      logits += sequence.count_logits();
+    }
     if (tokens_ + tokens > runner_->token_budget()) run_waiting();
     tokens_ += tokens;
-    readers_.emplace_back(std::ranges::count(sequences, false, &Sequence::continues), std::move(read));
+    readers_.emplace_back(logits, std::move(read));
     std::ranges::move(sequences, std::back_inserter(sequences_));
   }
 

@@ -60,6 +60,12 @@ struct OptionOutput {
   bool gold = false;                       ///< In training.
 };
 
+/// Each option's score in one window of the passage, or in all of them where they are fused.
+struct WindowScores {
+  TextRange bytes{};
+  std::vector<double> scores{};
+};
+
 /// The answer to a cloze question.
 struct Choice {
   std::size_t index = 0;  ///< Of the best option; the first, among equals.
@@ -68,8 +74,9 @@ struct Choice {
   std::vector<double> scores{};         ///< The same, with higher always better.
   std::vector<double> probabilities{};  ///< The softmax of the scores.
   bool question_cut = false;
-  std::string head{};   ///< Its name, by which an ensemble knows whose logits it may average.
-  std::string error{};  ///< Under `keep_going`, why there is no choice.
+  std::string head{};                   ///< Its name, by which an ensemble knows whose logits it may average.
+  std::string error{};                  ///< Under `keep_going`, why there is no choice.
+  std::vector<WindowScores> windows{};  ///< Only under `window_scores`.
 
   static Choice from_logits(std::span<const std::string> options, std::vector<double> logits,
                             bool higher_is_better) {

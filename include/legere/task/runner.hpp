@@ -26,7 +26,7 @@ struct MicroBatching {
 
 class Runner {
  public:
-  /// Receives one Logits for each sequence, or for each set of fused windows.
+  /// Receives one Logits for each sequence, each copy of a question, or each set of fused windows.
   using Reader = std::function<void(std::span<const Logits>)>;
 
   /// `before_pass` may throw, to stop long work soon.

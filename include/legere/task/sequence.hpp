@@ -1,7 +1,9 @@
 // One input of the encoder, and the head's output for it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <span>
 #include <vector>
@@ -28,6 +30,13 @@ inline std::span<const std::int32_t> slice(const TokenIds& ids, TokenRange range
   return std::span(ids).subspan(range.begin, range.size());
 }
 
+/// Tokens of a sequence that are numbered from position 0, and all attend to the same tokens.
+struct Strand {
+  TokenRange tokens{};
+  TokenRange read{};  ///< Counted from its own first token.
+  RandomKey key{};
+};
+
 struct Sequence {
   TokenIds ids{};
   std::size_t passage_begin = 0;  ///< Tokens from here on have `passage_type`, and those before it type 0.
@@ -36,6 +45,28 @@ struct Sequence {
   RandomKey key{};    ///< Its identity under dropout.
   /// For a model that fuses windows: this is another window of the sequence before it, and shares its logits.
   bool continues = false;
+  /// Further copies of the question, at the end of `ids`. Each attends to itself and to the passage, and has
+  /// logits of its own in place of the sequence's. Nothing else attends to it.
+  std::vector<Strand> copies{};
+
+  /// The question and the passage, without the copies.
+  Strand trunk() const {
+    return copies.empty() ? Strand{{0, ids.size()}, read, key}
+                          : Strand{{0, copies.front().tokens.begin}, {}, key};
+  }
+
+  std::size_t count_logits() const { return continues ? 0 : std::max<std::size_t>(copies.size(), 1); }
+
+  void add_copy(const PairTemplate& frame, std::span<const std::int32_t> question, TokenRange rows,
+                RandomKey own) {
+    const std::size_t begin = ids.size();
+    append({frame.prefix, question, frame.middle});
+    copies.push_back({{begin, ids.size()}, rows, own});
+  }
+
+  void append(std::initializer_list<std::span<const std::int32_t>> parts) {
+    for (const auto part : parts) ids.insert(ids.end(), part.begin(), part.end());
+  }
 
   static std::size_t control_tokens(const PairTemplate& frame) {
     return frame.prefix.size() + frame.middle.size() + frame.suffix.size();
@@ -47,10 +78,7 @@ struct Sequence {
     Sequence sequence{.passage_begin = frame.prefix.size() + question.size() + frame.middle.size(),
                       .passage_type = frame.second_type};
     sequence.ids.reserve(sequence.passage_begin + passage.size() + frame.suffix.size());
-    for (const auto part :
-         {std::span(frame.prefix), question, std::span(frame.middle), passage, std::span(frame.suffix)}) {
-      sequence.ids.insert(sequence.ids.end(), part.begin(), part.end());
-    }
+    sequence.append({frame.prefix, question, frame.middle, passage, frame.suffix});
     sequence.read = {0, sequence.ids.size()};
     return sequence;
   }

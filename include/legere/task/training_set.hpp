@@ -1,6 +1,8 @@
 // What a task hands to the training loop.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <functional>
 #include <numeric>
 #include <optional>
@@ -12,7 +14,7 @@
 
 namespace legere {
 
-/// The unit that a batch size counts: some sequences, and one loss on their logits.
+/// Some sequences, and one loss on their logits.
 struct Sample {
   std::vector<Sequence> sequences{};
   /// Returns the loss, and adds its gradient to the logits'.
@@ -27,6 +29,7 @@ struct SampleOrigin {
   std::size_t windows = 1;              ///< Of the whole passage.
   bool gold = false;                    ///< It says that its window supports the right answer.
   Index tokens = 0;                     ///< Its cost, in tokens that go forward and backward.
+  std::size_t batch_share = 1;          ///< How many of what a batch size counts, pairs or windows, it holds.
 };
 
 /// Samples are built when their step comes, so the set holds each passage's tokens only once.
@@ -38,8 +41,17 @@ struct TrainingSet {
   /// Labelled answers that lie whole in no window, so that no sample teaches them.
   std::size_t unreachable = 0;
   Index longest_sequence = 0;
+  Index most_copies = 0;  ///< Of the question, in one sequence.
 
   std::size_t size() const { return origins.size(); }
+
+  /// The samples that fill a batch, on average. So an epoch has about as many steps under every policy.
+  int samples_in(int batch_size) const {
+    double shares = 0;
+    for (const SampleOrigin& origin : origins) shares += origin.batch_share;
+    return shares == 0 ? batch_size
+                       : std::max(1, static_cast<int>(std::lround(batch_size / shares * size())));
+  }
 
   std::vector<std::size_t> all_numbers() const {
     std::vector<std::size_t> all(size());

@@ -45,6 +45,18 @@ inline std::vector<TextRange> to_code_points(std::string_view text, std::span<co
   return ranges;
 }
 
+/// The reverse. The ranges must lie in the text.
+inline std::vector<TextRange> to_bytes(std::string_view text, std::span<const TextRange> code_point_ranges) {
+  std::vector<std::size_t> starts;
+  for (std::size_t at = 0; at <= text.size(); ++at) {
+    if (at == text.size() || starts_code_point(text[at])) starts.push_back(at);
+  }
+  std::vector<TextRange> ranges;
+  ranges.reserve(code_point_ranges.size());
+  for (const auto [begin, end] : code_point_ranges) ranges.push_back({starts.at(begin), starts.at(end)});
+  return ranges;
+}
+
 namespace tokenizing {
 
 inline void append_token(Encoding& encoding, std::int32_t id, TextRange range) {

@@ -17,8 +17,8 @@ struct Course {
   TrainingSet set{};
   AnyOptimizer optimizer{};
   std::optional<O2u> o2u{};
-  std::function<double(const Learner&)> score_dev{};  ///< If there is a dev set.
-  std::optional<TrainingSet> dev_set{};               ///< If its loss is wanted too.
+  std::function<double(const Learner&, Index step)> score_dev{};  ///< If there is a dev set.
+  std::optional<TrainingSet> dev_set{};                           ///< If its loss is wanted too.
 
   /// O2U's first fit is stage 0, its cycles are stage 1, and the fit that gives the result is the last.
   int last_stage() const { return o2u ? 2 : 0; }
@@ -37,10 +37,12 @@ struct Course {
     // A dev score is taken on packed weights, exactly as a prediction is later.
     const bool best_in_memory =
         score_dev && options.keep != FitOptions::Keep::last && options.folder.path.empty();
+    require(set.size() > 0, "there is nothing to train on");
     const Index costliest = std::ranges::max(set.origins, {}, &SampleOrigin::tokens).tokens;
     return {4 + (optimizer.anchored ? 1 : 0) + (score_dev ? 1 : 0) + (best_in_memory ? 1 : 0),
             std::max(set.longest_sequence, dev_set ? dev_set->longest_sequence : 0),
-            costliest * std::max(*options.batch_size, o2u ? o2u->batch_size.value_or(1) : 1)};
+            costliest * std::max(*options.batch_size, o2u ? o2u->batch_size.value_or(1) : 1),
+            set.most_copies > 0 ? set.most_copies + 1 : 0};
   }
 
   /// Of a run that has ended.

@@ -149,7 +149,7 @@ class Trainer {
   }
 
   void score_dev(bool at_end) {
-    DevScore score{state_.step(), course_->score_dev(*learner_)};
+    DevScore score{state_.step(), course_->score_dev(*learner_, state_.step())};
     if (const std::optional<TrainingSet>& set = course_->dev_set) {
       const std::vector<std::size_t> all = set->all_numbers();
       score.loss = 0;

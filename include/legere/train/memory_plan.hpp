@@ -16,6 +16,7 @@ struct MemoryNeeds {
   int weight_copies = 4;  ///< In the master type: values, gradients, two moments, and any others.
   Index longest_sequence = 0;
   Index batch_tokens = 0;  ///< No batch has more.
+  Index key_copies = 0;    ///< The most segments that gather one token's keys and values, if any do.
 };
 
 /// The activations that a forward and a backward pass over `tokens` tokens take from the arena.
@@ -66,7 +67,8 @@ class MemoryPlan {
   Index activations(MicroBatching batching) const {
     const Index tokens =
         std::max(needs_.longest_sequence, std::min(batching.token_budget, needs_.batch_tokens));
-    return activation_bytes(shape_, device_, tokens, batching.recompute);
+    const Index gathered = needs_.key_copies * 4 * shape_.hidden * size_of(device_.activation_type);
+    return activation_bytes(shape_, device_, tokens, batching.recompute) + tokens * gathered;
   }
 
   Shape shape_;

@@ -52,6 +52,7 @@ struct FitOptions {
   std::function<bool()> should_stop{};
   std::function<void(const FitPlan&)> on_plan{};  ///< Before the first step.
   std::function<void(const std::string&)> on_warning{};
+  bool calibrate = true;  ///< For span, with a dev set: fit the confidence and the no-answer threshold on it.
 
   void check() const {
     const auto at_least_one = [](const char* what, std::optional<int> value) {

@@ -27,6 +27,9 @@ class RunFolder {
   static constexpr int format = 1;
 
   static std::filesystem::path own_part(const std::filesystem::path& folder) { return folder / "legere-run"; }
+  static std::filesystem::path log_of(const std::filesystem::path& folder) {
+    return own_part(folder) / log_name;
+  }
 
   /// Refuses, without writing, a folder that no run could have with these options.
   static void require_usable(const RunFolderOptions& options) {
@@ -37,6 +40,13 @@ class RunFolder {
     if (access(existing.c_str(), W_OK | X_OK) != 0) fail_with_errno(existing, "cannot write");
     const Config found = read(options.path);
     if (found.values().empty() || (found.get("finished", false) && !options.reuse)) require_vacant(options);
+  }
+
+  /// The identity of the run that these options would go on with; empty if there is none.
+  static Json begun(const RunFolderOptions& options) {
+    const Config found = options.path.empty() ? Config() : read(options.path);
+    const bool goes_on = found.find<Json>("state") && (options.reuse || !found.get("finished", false));
+    return goes_on ? found.get("identity", Json::object()) : Json::object();
   }
 
   /// `identity` holds, by name, all that decides the result, and under "job" what kind of run this is. A text
@@ -112,10 +122,12 @@ class RunFolder {
   }
 
   /// A later legere may know more settings than the one that saved the run, so only the shared names count.
-  std::vector<std::string> changes_since(const Json& before) const {
+  std::vector<std::string> changes_since(Json before) const {
     std::vector<std::string> changes;
-    if (!before.empty() && before.value("job", Json()) != identity_.at("job"))
+    if (before.empty()) return changes;
+    if (before.value("job", Json()) != identity_.at("job"))
       return {concat("it is that of ", before.value("job", "another job"))};
+    before.emplace("boundaries", "none");  // A run that names none has none.
     for (const auto& [name, now] : identity_.items()) {
       if (!before.contains(name) || before[name] == now) continue;
       const auto spelled = [](const Json& value) { return value.is_null() ? "unset" : value.dump(); };

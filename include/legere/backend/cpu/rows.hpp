@@ -1,6 +1,7 @@
 // Moving and summing rows: look-ups, means of segments and sums of columns.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -36,11 +37,20 @@ void sum_into_rows(int threads, Tensor y, const AddTerms& add_terms) {
 template <class T>
 void gather(int threads, std::span<const Lookup> lookups, Tensor y) {
   using Narrowest = std::conditional_t<std::is_same_v<T, double>, double, Bfloat16>;
+  const auto looked_up = [](const Lookup& lookup, Index row) {
+    const Index index = index_at(lookup.indices, row);
+    require(index >= 0 && index < lookup.table.rows, "gather: no row ", index, " in a table of ",
+            lookup.table.rows);
+    return index;
+  };
+  if (lookups.size() == 1 && lookups[0].table.type == y.type) {
+    return for_rows(threads, y.rows, [&](Index row) {
+      std::copy_n(lookups[0].table.row<T>(looked_up(lookups[0], row)), y.columns, y.row<T>(row));
+    });
+  }
   sum_into_rows<T>(threads, y, [&](Index row, RealOf<T>* sum) {
     for (const Lookup& lookup : lookups) {
-      const Index index = index_at(lookup.indices, row);
-      require(index >= 0 && index < lookup.table.rows, "gather: no row ", index, " in a table of ",
-              lookup.table.rows);
+      const Index index = looked_up(lookup, row);
       with_element_type<Narrowest>(lookup.table.type, [&]<class Entry>(Entry) {
         add_row(lookup.table.row<Entry>(index), sum, y.columns);
       });
