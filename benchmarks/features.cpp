@@ -35,12 +35,14 @@ class Bench {
     time_pipeline<Cloze>("Discriminator, WindowMin", "");
     time_pipeline<Cloze::with<Truncate>>("Truncate", "--long-input truncate");
     time_pipeline<Cloze::with<UpperAttention>>("UpperAttention", "--long-input upper-attention");
+    time_pipeline<Cloze::with<SharedPassage>>("SharedPassage", "--long-input shared-passage");
     time_pipeline<Cloze::with<Ranker>>("Ranker", "--head ranker");
     time_pipeline<Cloze::with<MaskedLm>>("MaskedLm", "--head masked-lm");
     time_training<Cloze::with<BiTempered, RecAdam>>("BiTempered, RecAdam",
                                                     "--loss bi-tempered --optimizer recadam");
     time_training<Cloze::with<AutoDenoise>>("AutoDenoise", "--long-input auto-denoise --o2u-cycle-epochs 1",
                                             AutoDenoise{.o2u = {.cycle_epochs = 1}});
+    time_training<Reader::with<GlobalSoftmax>>("GlobalSoftmax", "--long-input global-softmax");
     time_pipeline<Reader>("Span", "");
     const Reader reader = Reader::load("trained");
     const std::string predict = "predict --data question.jsonl --model trained ";

@@ -9,6 +9,8 @@
 #include <legere/legere.hpp>
 #include <variant>
 
+#include "../cli/device_flags.hpp"
+
 namespace {
 
 using namespace legere;
@@ -16,9 +18,7 @@ using namespace legere;
 struct Job {
   std::string model;
   std::string data;
-  std::string precision = "auto";
-  std::string device = "cpu";
-  int threads = 0;
+  cli::DeviceFlags where{.device = "cpu"};
   bool train = false;
   bool singly = false;
   bool tokenize = false;
@@ -36,28 +36,12 @@ struct Job {
 Json output_of(const Choice& choice) { return choice.logits; }
 Json output_of(const Answer& answer) { return {answer.score}; }
 
-AnyBackend backend_for(const Job& job) {
-#ifdef LEGERE_WITH_CUDA
-  if (job.device == "cuda") {
-    require(job.precision != "int8", "int8 needs --device cpu");
-    if (job.precision == "fp32") return AnyBackend::of(Cuda<Fp32>{});
-    return job.precision == "fp8" ? AnyBackend::of(Cuda<Fp8>{}) : AnyBackend::of(Cuda<>{});
-  }
-#endif
-  require(job.device == "cpu" && job.precision != "fp8",
-          "this job needs --device cuda, in a build that has it");
-  if (job.precision == "fp32") return AnyBackend::of(Cpu<Fp32>{job.threads});
-  if (job.precision == "bf16") return AnyBackend::of(Cpu<Bf16>{job.threads});
-  if (job.precision == "int8") return AnyBackend::of(Cpu<Int8>{job.threads});
-  return AnyBackend::of(Cpu<>{job.threads});
-}
-
 auto load(const Job& job, const std::vector<ClozeExample>& /*task*/) {
-  return Pipeline<AutoEncoder, Discriminator, Truncate, AnyBackend>::load(job.model, backend_for(job));
+  return Pipeline<AutoEncoder, Discriminator, Truncate, AnyBackend>::load(job.model, job.where.backend());
 }
 
 auto load(const Job& job, const std::vector<SpanExample>& /*task*/) {
-  return Pipeline<AutoEncoder, Span, AnyBackend>::load(job.model, backend_for(job),
+  return Pipeline<AutoEncoder, Span, AnyBackend>::load(job.model, job.where.backend(),
                                                        Span{.whole_words = false});
 }
 
@@ -100,7 +84,7 @@ void serve_tokens(const Job& job, const std::vector<ClozeExample>& examples) {
   for (std::string line; std::getline(std::cin, line);) {
     std::vector<Encoding> encodings(examples.size());
     const double start = job.now();
-    cpu::for_rows(std::max(job.threads, 1), std::ssize(examples), [&](Index i) {
+    cpu::for_rows(std::max(job.where.threads, 1), std::ssize(examples), [&](Index i) {
       encodings[i] = tokenizer.encode(examples[i].context);
       encodings[i].offsets = to_code_points(examples[i].context, encodings[i].offsets);
     });
@@ -122,9 +106,7 @@ int main(int argc, char** argv) {
   CLI::App app("Runs one job for each line on standard input, and prints its time.");
   app.add_option("--model", job.model)->required();
   app.add_option("--data", job.data)->required();
-  app.add_option("--precision", job.precision)->check(CLI::IsMember({"auto", "fp32", "bf16", "int8", "fp8"}));
-  app.add_option("--device", job.device)->check(CLI::IsMember({"cpu", "cuda"}));
-  app.add_option("--threads", job.threads);
+  job.where.add_to(app);
   app.add_flag("--train", job.train);
   app.add_flag("--singly", job.singly, "Predict one example at a time");
   app.add_flag("--tokenize", job.tokenize, "Only tokenize the passages of a cloze data set");

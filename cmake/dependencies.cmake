@@ -59,6 +59,20 @@ function(legere_add_dependencies target)
     set(vector_flags -mavx2 -mfma)
   endif()
   target_compile_options(${target} INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${vector_flags}>")
+  # The kernels are compiled with the consumer's code, which CMake leaves unoptimised if no build type is set.
+  if(NOT CMAKE_CXX_FLAGS MATCHES "(^| )-O")
+    target_compile_options(${target} INTERFACE "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<CONFIG:>>:-O2>")
+  endif()
+endfunction()
+
+# The target legere::precompiled: the same library, with the engine and the CPU kernels compiled once, from the
+# sources in `folder`, and not again with every change to the code that uses them.
+function(legere_add_precompiled folder)
+  add_library(legere_precompiled STATIC EXCLUDE_FROM_ALL ${folder}/cpu.cpp ${folder}/engine.cpp)
+  add_library(legere::precompiled ALIAS legere_precompiled)
+  target_link_libraries(legere_precompiled PUBLIC legere::legere)
+  target_compile_definitions(legere_precompiled PUBLIC LEGERE_PRECOMPILED)
+  set_target_properties(legere_precompiled PROPERTIES CXX_SCAN_FOR_MODULES OFF)
 endfunction()
 
 # The target legere::mpi, for training and predicting on several ranks. There is none without an MPI.

@@ -11,10 +11,19 @@ write_basic_package_version_file(legere-config-version.cmake COMPATIBILITY SameM
 install(DIRECTORY include/ single_include/ TYPE INCLUDE)
 install(
   FILES cmake/dependencies.cmake cmake/cuda.cmake cmake/precompiled/cuda.cu
+        cmake/precompiled/cpu.cpp cmake/precompiled/engine.cpp
         ${PROJECT_BINARY_DIR}/legere-config.cmake ${PROJECT_BINARY_DIR}/legere-config-version.cmake
   DESTINATION ${package_folder})
 install(FILES LICENSE TYPE DOC)
-if(TARGET legere)
+if(TARGET legere AND LEGERE_BUNDLE)
+  # The C library, and those that hold certificates and get security updates, stay the system's.
+  install(TARGETS legere RUNTIME_DEPENDENCY_SET libraries)
+  install(RUNTIME_DEPENDENCY_SET libraries DESTINATION lib/legere
+    PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread|curl|ssl|crypto)\\.so")
+  target_link_options(legere PRIVATE LINKER:--disable-new-dtags)  # The libraries find each other by its path too.
+  install(CODE [[file(RPATH_SET FILE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/bin/legere" NEW_RPATH "\$ORIGIN/../lib/legere")]])
+  set_target_properties(legere PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/legere")
+elseif(TARGET legere)
   install(TARGETS legere)
 endif()
 if(TARGET legere_mpi_plugin)

@@ -20,10 +20,7 @@ if(LEGERE_SANITIZE)
   add_link_options(-fsanitize=${LEGERE_SANITIZE})
 endif()
 
-# The engine and the CPU kernels take a minute to compile, so everything here shares one copy of them.
-add_library(legere_precompiled STATIC EXCLUDE_FROM_ALL cmake/precompiled/cpu.cpp cmake/precompiled/engine.cpp)
-target_link_libraries(legere_precompiled PUBLIC legere::legere)
-target_compile_definitions(legere_precompiled PUBLIC LEGERE_PRECOMPILED)
+legere_add_precompiled(${PROJECT_SOURCE_DIR}/cmake/precompiled)
 target_compile_options(legere_precompiled PRIVATE -Wall -Wextra -Wpedantic)
 
 # An executable from the files that match `pattern`, if there are any. The dependencies take longer to
@@ -66,6 +63,11 @@ foreach(folder examples benchmarks)
     set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${folder} EXCLUDE_FROM_ALL ON)
     if(folder STREQUAL "benchmarks")
       target_link_libraries(${name} PRIVATE CLI11::CLI11 $<TARGET_NAME_IF_EXISTS:legere_cuda>)
+    elseif(name MATCHES "^[0-9]")
+      set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # Linted with tests/lessons.
+    endif()
+    if(name MATCHES gpu)
+      target_link_libraries(${name} PRIVATE $<TARGET_NAME_IF_EXISTS:legere_cuda>)
     endif()
     list(APPEND legere_${folder} ${name})
   endforeach()

@@ -1,9 +1,8 @@
 // legere in one header. Generated from include/legere by `./run amalgamate`: edit those files.
 // SPDX-License-Identifier: MIT
+#pragma once
 
 // ==== legere/core/random.hpp
-#ifndef LEGERE_CORE_RANDOM_HPP
-#define LEGERE_CORE_RANDOM_HPP
 // Counter-based random numbers: each is a pure function of its key, so results do not depend on the
 // standard library, the thread count or the order of the calls.
 
@@ -58,11 +57,8 @@ inline std::vector<std::size_t> permutation(std::size_t count, RandomKey key) {
 }
 
 }  // namespace legere
-#endif  // LEGERE_CORE_RANDOM_HPP
 
 // ==== legere/core/bfloat16.hpp
-#ifndef LEGERE_CORE_BFLOAT16_HPP
-#define LEGERE_CORE_BFLOAT16_HPP
 // bfloat16: the upper half of an IEEE single, with 8 bits of precision and the full range.
 
 #include <bit>
@@ -87,11 +83,8 @@ struct Bfloat16 {
 };
 
 }  // namespace legere
-#endif  // LEGERE_CORE_BFLOAT16_HPP
 
 // ==== legere/core/error.hpp
-#ifndef LEGERE_CORE_ERROR_HPP
-#define LEGERE_CORE_ERROR_HPP
 // The one exception type that legere throws, and the check that throws it.
 
 #include <initializer_list>
@@ -189,11 +182,8 @@ decltype(auto) reading_at(std::string_view place, const Read& read) {
 }  // namespace detail
 
 }  // namespace legere
-#endif  // LEGERE_CORE_ERROR_HPP
 
 // ==== legere/core/tensor.hpp
-#ifndef LEGERE_CORE_TENSOR_HPP
-#define LEGERE_CORE_TENSOR_HPP
 // A view of a row-major matrix in a device's memory. Its element type is a run-time value, so the model
 // is compiled once for every precision.
 
@@ -278,11 +268,8 @@ struct OwnedTensor {
 };
 
 }  // namespace legere
-#endif  // LEGERE_CORE_TENSOR_HPP
 
 // ==== legere/core/dropout.hpp
-#ifndef LEGERE_CORE_DROPOUT_HPP
-#define LEGERE_CORE_DROPOUT_HPP
 // Dropout as a pure function, so that the backward pass recomputes the mask instead of storing it.
 //
 // Each row and each column gets a random odd key, and an element is kept when the product of its keys,
@@ -319,11 +306,8 @@ struct DropoutMask {
 };
 
 }  // namespace legere
-#endif  // LEGERE_CORE_DROPOUT_HPP
 
 // ==== legere/core/formulas.hpp
-#ifndef LEGERE_CORE_FORMULAS_HPP
-#define LEGERE_CORE_FORMULAS_HPP
 // The element-wise formulas, written once for every backend. `V` is a number or a vector of numbers, and
 // `Math` is the backend's set of elementary functions on it.
 
@@ -409,11 +393,8 @@ constexpr void adam_update(const AdamCoefficients& c, const V& gradient, const V
 }
 
 }  // namespace legere
-#endif  // LEGERE_CORE_FORMULAS_HPP
 
 // ==== legere/core/device.hpp
-#ifndef LEGERE_CORE_DEVICE_HPP
-#define LEGERE_CORE_DEVICE_HPP
 // What a backend provides: memory and a few coarse operations. The model is written once over these.
 // An operation covers a whole batch, so the virtual call costs nothing that can be measured.
 //
@@ -427,6 +408,7 @@ constexpr void adam_update(const AdamCoefficients& c, const V& gradient, const V
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace legere {
 
@@ -600,6 +582,12 @@ class Device {
     for (std::size_t i = 0; i < count; ++i) load(i);
   }
 
+  std::vector<double> downloaded(Tensor tensor) const {
+    std::vector<double> values(tensor.size());
+    download(tensor, host_tensor(values).reshaped(tensor.rows, tensor.columns));
+    return values;
+  }
+
   OwnedTensor new_tensor(DType type, Index rows, Index columns) const {
     Buffer storage = allocate(rows * columns * size_of(type));
     return {{storage.get(), type, rows, columns, columns}, std::move(storage)};
@@ -613,11 +601,8 @@ concept Backend = requires(const T& backend) {
 };
 
 }  // namespace legere
-#endif  // LEGERE_CORE_DEVICE_HPP
 
 // ==== legere/backend/cuda/cuda.hpp
-#ifndef LEGERE_BACKEND_CUDA_CUDA_HPP
-#define LEGERE_BACKEND_CUDA_CUDA_HPP
 // The CUDA backend as host code sees it: declarations only, so that nothing else needs nvcc.
 // Link `legere::cuda`, or compile the single header once with nvcc and LEGERE_CUDA_IMPLEMENTATION.
 
@@ -708,13 +693,10 @@ struct Cuda {
 };
 
 }  // namespace legere
-#endif  // LEGERE_BACKEND_CUDA_CUDA_HPP
 
 #ifdef LEGERE_CUDA_IMPLEMENTATION
 
 // ==== legere/backend/cuda/stream.cuh
-#ifndef LEGERE_BACKEND_CUDA_STREAM_CUH
-#define LEGERE_BACKEND_CUDA_STREAM_CUH
 // One stream on one GPU, with its memory. All work of a device goes through it in order, so memory that is
 // released is at once free for later work, and nothing waits but a download.
 
@@ -901,11 +883,8 @@ class Stream {
 };
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_STREAM_CUH
 
 // ==== legere/backend/cuda/elements.cuh
-#ifndef LEGERE_BACKEND_CUDA_ELEMENTS_CUH
-#define LEGERE_BACKEND_CUDA_ELEMENTS_CUH
 // Element-wise work through Thrust. It is written over a `Queue`, which names the system and owns memory:
 // a CUDA stream in the backend, and OpenMP in the tests. A queue has policy(), allocate(bytes),
 // copy_bytes(to, from, count) and zero_bytes(to, count).
@@ -1064,11 +1043,8 @@ void dropout(const Queue& queue, Tensor x, const DropoutMask& mask, Tensor y) {
 }
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_ELEMENTS_CUH
 
 // ==== legere/backend/cuda/ptx.cuh
-#ifndef LEGERE_BACKEND_CUDA_PTX_CUH
-#define LEGERE_BACKEND_CUDA_PTX_CUH
 // The instructions that CUDA C++ has no name for. Compute capability 8.0 has them all.
 
 #include <cstdint>
@@ -1146,11 +1122,8 @@ __device__ void copy_async(void* to, const void* from, bool valid) {
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace legere::gpu::ptx
-#endif  // LEGERE_BACKEND_CUDA_PTX_CUH
 
 // ==== legere/backend/cuda/vector.cuh
-#ifndef LEGERE_BACKEND_CUDA_VECTOR_CUH
-#define LEGERE_BACKEND_CUDA_VECTOR_CUH
 // What the hand-written kernels share: 16-byte accesses, and sums over a warp or a block.
 
 #include <cstddef>
@@ -1272,11 +1245,8 @@ void with_element_type(DType type, const Body& body) {
 }
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_VECTOR_CUH
 
 // ==== legere/backend/cuda/warp_matrix.cuh
-#ifndef LEGERE_BACKEND_CUDA_WARP_MATRIX_CUH
-#define LEGERE_BACKEND_CUDA_WARP_MATRIX_CUH
 // Matrices spread over the registers of one warp, and their products on the tensor cores
 // (mma.sync, ldmatrix and cp.async: compute capability 8.0 and later).
 
@@ -1428,11 +1398,8 @@ __device__ void store_rows(Matrix<Half> to, Accumulator<Rows, Columns>& from, fl
 }
 
 }  // namespace legere::gpu::warp
-#endif  // LEGERE_BACKEND_CUDA_WARP_MATRIX_CUH
 
 // ==== legere/backend/cuda/attention_tiles.cuh
-#ifndef LEGERE_BACKEND_CUDA_ATTENTION_TILES_CUH
-#define LEGERE_BACKEND_CUDA_ATTENTION_TILES_CUH
 // What the kernels of fused attention share: their tilings, and how rows reach shared memory.
 //
 // All three kernels have one shape. A block serves one head of one sequence; each of its warps
@@ -1653,11 +1620,8 @@ void dispatch(const Problem& a, Function function) {
 }
 
 }  // namespace legere::gpu::fused
-#endif  // LEGERE_BACKEND_CUDA_ATTENTION_TILES_CUH
 
 // ==== legere/backend/cuda/attention.cuh
-#ifndef LEGERE_BACKEND_CUDA_ATTENTION_CUH
-#define LEGERE_BACKEND_CUDA_ATTENTION_CUH
 // Fused multi-head attention over packed sequences in bf16, with dropout on the probabilities.
 
 namespace legere::gpu::fused {
@@ -1896,11 +1860,8 @@ inline void attention_backward(const Stream& stream, const AttentionArguments& a
 }
 
 }  // namespace legere::gpu::fused
-#endif  // LEGERE_BACKEND_CUDA_ATTENTION_CUH
 
 // ==== legere/backend/cuda/column_sum.cuh
-#ifndef LEGERE_BACKEND_CUDA_COLUMN_SUM_CUH
-#define LEGERE_BACKEND_CUDA_COLUMN_SUM_CUH
 // Sums over tokens, for the gradients of biases and LayerNorm parameters. A first kernel gives each block a
 // slice of the rows and writes one row of partial sums; a second adds those rows in a fixed order. Unlike
 // atomics, this repeats bit for bit.
@@ -1965,11 +1926,8 @@ class PartialSums {
 };
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_COLUMN_SUM_CUH
 
 // ==== legere/backend/cuda/activation.cuh
-#ifndef LEGERE_BACKEND_CUDA_ACTIVATION_CUH
-#define LEGERE_BACKEND_CUDA_ACTIVATION_CUH
 // y = activation(x + bias), forward and backward, each in one pass over memory. The backward pass also sums
 // the gradient of the bias. Widths are multiples of the vector size.
 
@@ -2093,11 +2051,8 @@ inline void activate_backward(const Stream& stream, Activation kind, Tensor x, T
 }
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_ACTIVATION_CUH
 
 // ==== legere/backend/cuda/cublas.cuh
-#ifndef LEGERE_BACKEND_CUDA_CUBLAS_CUH
-#define LEGERE_BACKEND_CUDA_CUBLAS_CUH
 // Matrix products on cuBLASLt, with fp32 accumulation.
 //
 // cuBLASLt is column-major, and a row-major [r, c] matrix is its column-major [c, r] transpose. So each
@@ -2294,11 +2249,8 @@ class Multiplier {
 };
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_CUBLAS_CUH
 
 // ==== legere/backend/cuda/fp8.cuh
-#ifndef LEGERE_BACKEND_CUDA_FP8_CUH
-#define LEGERE_BACKEND_CUDA_FP8_CUH
 // Rounding a bf16 matrix to fp8, with one scale that takes its largest magnitude to the format's.
 // The scale comes from the matrix itself and stays on the device, so there is no history and no wait.
 
@@ -2384,11 +2336,8 @@ inline Quantized quantize(const Stream& stream, Tensor x, __nv_fp8_interpretatio
 }
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_FP8_CUH
 
 // ==== legere/backend/cuda/linear.cuh
-#ifndef LEGERE_BACKEND_CUDA_LINEAR_CUH
-#define LEGERE_BACKEND_CUDA_LINEAR_CUH
 // A linear layer: its three products, with the bias and the activation around them.
 
 #include <cstdint>
@@ -2528,11 +2477,8 @@ class Linear {
 };
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_LINEAR_CUH
 
 // ==== legere/backend/cuda/norm.cuh
-#ifndef LEGERE_BACKEND_CUDA_NORM_CUH
-#define LEGERE_BACKEND_CUDA_NORM_CUH
 // y = LayerNorm(dropout(x) + residual), forward and backward, each in one pass over memory.
 // A block spans a whole row and a thread keeps the same eight columns, so the parameters and their
 // gradients stay in a few registers for any width.
@@ -2723,11 +2669,8 @@ inline void norm_backward(const Stream& stream, const NormArguments& a, const No
 }
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_NORM_CUH
 
 // ==== legere/backend/cuda/rows.cuh
-#ifndef LEGERE_BACKEND_CUDA_ROWS_CUH
-#define LEGERE_BACKEND_CUDA_ROWS_CUH
 // Moving and summing rows through Thrust: look-ups, their gradient, and means of segments.
 
 #include <thrust/binary_search.h>
@@ -2864,11 +2807,8 @@ void mean_rows_backward(const Queue& queue, Tensor d_y, const Segments& segments
 }
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_ROWS_CUH
 
 // ==== legere/backend/cuda/plain_attention.cuh
-#ifndef LEGERE_BACKEND_CUDA_PLAIN_ATTENTION_CUH
-#define LEGERE_BACKEND_CUDA_PLAIN_ATTENTION_CUH
 // Attention at any head size, as its formulas read, through Thrust. It stores the probabilities, and is for
 // checking in fp32. With f the dropout's factors and c = 1 / sqrt(head size):
 //
@@ -3003,11 +2943,8 @@ void plain_attention_backward(const Queue& queue, const AttentionArguments& a, c
 }
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_PLAIN_ATTENTION_CUH
 
 // ==== legere/backend/cuda/update.cuh
-#ifndef LEGERE_BACKEND_CUDA_UPDATE_CUH
-#define LEGERE_BACKEND_CUDA_UPDATE_CUH
 // The optimizer's two passes over the flat buffers, through Thrust: the gradient's norm, and the update.
 
 #include <thrust/functional.h>
@@ -3104,11 +3041,8 @@ void adam(const Queue& queue, const AdamArguments& a) {
 }
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_UPDATE_CUH
 
 // ==== legere/backend/cuda/thrust_device.cuh
-#ifndef LEGERE_BACKEND_CUDA_THRUST_DEVICE_CUH
-#define LEGERE_BACKEND_CUDA_THRUST_DEVICE_CUH
 // The part of a device that is written in Thrust, and so runs on any of its systems.
 
 #include <utility>
@@ -3152,11 +3086,8 @@ class ThrustDevice : public Device {
 };
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_THRUST_DEVICE_CUH
 
 // ==== legere/backend/cuda/device.cuh
-#ifndef LEGERE_BACKEND_CUDA_DEVICE_CUH
-#define LEGERE_BACKEND_CUDA_DEVICE_CUH
 // The CUDA backend's definitions: the device that maps each operation to its kernel, and how one is opened.
 // Exactly one translation unit of a program includes this.
 
@@ -3268,13 +3199,10 @@ std::shared_ptr<const Device> open(Precision precision, std::optional<int> index
 }
 
 }  // namespace legere::gpu
-#endif  // LEGERE_BACKEND_CUDA_DEVICE_CUH
 
 #else
 
 // ==== legere/core/utf8.hpp
-#ifndef LEGERE_CORE_UTF8_HPP
-#define LEGERE_CORE_UTF8_HPP
 // Walking UTF-8, and converting between byte and code point positions.
 
 #include <utf8proc.h>
@@ -3352,11 +3280,8 @@ inline std::string_view trim(std::string_view text) {
 }
 
 }  // namespace legere
-#endif  // LEGERE_CORE_UTF8_HPP
 
 // ==== legere/text/unicode.hpp
-#ifndef LEGERE_TEXT_UNICODE_HPP
-#define LEGERE_TEXT_UNICODE_HPP
 // The classes of characters that tokenizers tell apart. ASCII never reaches utf8proc's tables.
 
 #include <utf8proc.h>
@@ -3448,11 +3373,8 @@ std::size_t start_of_run(std::string_view text, std::size_t floor, std::size_t a
 }
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_UNICODE_HPP
 
 // ==== legere/augment/words.hpp
-#ifndef LEGERE_AUGMENT_WORDS_HPP
-#define LEGERE_AUGMENT_WORDS_HPP
 // Cutting text into lines and words, and reading and changing their capitals.
 
 #include <utf8proc.h>
@@ -3551,11 +3473,8 @@ inline Capitals capitals_of(std::string_view word) {
 }
 
 }  // namespace legere::augmenting
-#endif  // LEGERE_AUGMENT_WORDS_HPP
 
 // ==== legere/core/file.hpp
-#ifndef LEGERE_CORE_FILE_HPP
-#define LEGERE_CORE_FILE_HPP
 // Reading whole files, and writing files that appear whole or not at all.
 
 #include <fcntl.h>
@@ -3664,11 +3583,8 @@ inline void write_file(const std::filesystem::path& path, std::string_view bytes
 }
 
 }  // namespace legere
-#endif  // LEGERE_CORE_FILE_HPP
 
 // ==== legere/core/json.hpp
-#ifndef LEGERE_CORE_JSON_HPP
-#define LEGERE_CORE_JSON_HPP
 // JSON with errors that name their source.
 
 #include <filesystem>
@@ -3760,11 +3676,8 @@ T value_or(const Json& object, const std::string& key, T fallback) {
 }
 
 }  // namespace legere
-#endif  // LEGERE_CORE_JSON_HPP
 
 // ==== legere/data/examples.hpp
-#ifndef LEGERE_DATA_EXAMPLES_HPP
-#define LEGERE_DATA_EXAMPLES_HPP
 // The two kinds of question that legere answers: cloze (pick an option) and span (pick a piece of the text).
 
 #include <concepts>
@@ -3902,11 +3815,36 @@ inline void require_within(std::string_view text, std::span<const TextRange> bou
 }
 
 }  // namespace legere
-#endif  // LEGERE_DATA_EXAMPLES_HPP
+
+// ==== legere/core/quoting.hpp
+// Text from a user, a file or a server as it appears in a message: short, on one line, and valid UTF-8.
+
+#include <string>
+#include <string_view>
+
+namespace legere::detail {
+
+inline std::string abridged(std::string_view text, std::size_t code_points = 100) {
+  std::string line;
+  for (; !text.empty() && code_points > 0; --code_points) {
+    utf8proc_int32_t c = 0;
+    const auto size =
+        utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &c);
+    line += size < 0    ? "\uFFFD"
+            : c == '\n' ? "\\n"
+            : c == '\r' ? "\\r"
+            : c < 0x20  ? " "
+                        : text.substr(0, size);
+    text.remove_prefix(size < 0 ? 1 : size);
+  }
+  return text.empty() ? line : line + "...";
+}
+
+inline std::string in_quotes(std::string_view text) { return '"' + abridged(text) + '"'; }
+
+}  // namespace legere::detail
 
 // ==== legere/data/strings.hpp
-#ifndef LEGERE_DATA_STRINGS_HPP
-#define LEGERE_DATA_STRINGS_HPP
 // Positions and words as Python counts them, since Python made the data sets and their scorers.
 
 #include <cstddef>
@@ -3947,24 +3885,6 @@ inline void append_words(std::vector<std::string>& words, std::string_view text,
   }
 }
 
-/// The start of `text`, fit for a one-line message.
-inline std::string abridged(std::string_view text, std::size_t code_points = 80) {
-  const std::string_view head = text.substr(0, byte_after_code_points(text, code_points));
-  std::string line;
-  for (const char byte : head) {
-    if (byte == '\n') {
-      line += "\\n";
-    } else if (byte == '\r') {
-      line += "\\r";
-    } else {
-      line += static_cast<unsigned char>(byte) < 0x20 ? ' ' : byte;
-    }
-  }
-  return head.size() < text.size() ? line + "..." : line;
-}
-
-inline std::string in_quotes(std::string_view text) { return '"' + abridged(text) + '"'; }
-
 /// Runs `work`, putting the example's id, if it has one, in front of any error.
 template <class Work>
 decltype(auto) naming_example(std::string_view id, const Work& work) {
@@ -3972,11 +3892,8 @@ decltype(auto) naming_example(std::string_view id, const Work& work) {
 }
 
 }  // namespace legere::detail
-#endif  // LEGERE_DATA_STRINGS_HPP
 
 // ==== legere/data/input.hpp
-#ifndef LEGERE_DATA_INPUT_HPP
-#define LEGERE_DATA_INPUT_HPP
 // The bytes of a file or of standard input, unzipped, as they arrive. zlib's own gzread waits for a full
 // buffer, and so would hold back a line that a pipe has already delivered.
 
@@ -4075,11 +3992,8 @@ class Input {
 };
 
 }  // namespace legere::detail
-#endif  // LEGERE_DATA_INPUT_HPP
 
 // ==== legere/data/text_file.hpp
-#ifndef LEGERE_DATA_TEXT_FILE_HPP
-#define LEGERE_DATA_TEXT_FILE_HPP
 // Reading a UTF-8 file, gzipped or not: whole, or if it holds JSON lines, piece by piece.
 
 #include <algorithm>
@@ -4180,11 +4094,8 @@ inline std::string read_text(const std::filesystem::path& file, std::size_t limi
 }
 
 }  // namespace legere
-#endif  // LEGERE_DATA_TEXT_FILE_HPP
 
 // ==== legere/data/records.hpp
-#ifndef LEGERE_DATA_RECORDS_HPP
-#define LEGERE_DATA_RECORDS_HPP
 // Cutting a JSON or JSON-lines text into records that know their line, and reading their fields.
 //
 // Only brackets and quotes are followed here; the JSON library parses each piece. Cutting first keeps the
@@ -4388,11 +4299,8 @@ inline std::string id_of(const Json& record, std::size_t position) {
 }
 
 }  // namespace legere::detail
-#endif  // LEGERE_DATA_RECORDS_HPP
 
 // ==== legere/data/table.hpp
-#ifndef LEGERE_DATA_TABLE_HPP
-#define LEGERE_DATA_TABLE_HPP
 // Reading CSV (RFC 4180) and TSV with a header row, as records like those of a JSON-lines file.
 
 #include <algorithm>
@@ -4549,11 +4457,8 @@ inline bool each_table_record(std::string_view file, std::string_view text,
 }
 
 }  // namespace legere::detail
-#endif  // LEGERE_DATA_TABLE_HPP
 
 // ==== legere/augment/news.hpp
-#ifndef LEGERE_AUGMENT_NEWS_HPP
-#define LEGERE_AUGMENT_NEWS_HPP
 // Reading titled articles from text files, folders of them, tables and JSON.
 
 #include <algorithm>
@@ -4776,11 +4681,8 @@ inline News read_news(const std::vector<std::filesystem::path>& sources, const N
 }
 
 }  // namespace legere
-#endif  // LEGERE_AUGMENT_NEWS_HPP
 
 // ==== legere/augment/conllu.hpp
-#ifndef LEGERE_AUGMENT_CONLLU_HPP
-#define LEGERE_AUGMENT_CONLLU_HPP
 // The parts of speech of Universal Dependencies, and reading them from its CoNLL-U files.
 
 #include <algorithm>
@@ -4862,11 +4764,8 @@ inline std::vector<TaggedSentence> read_conllu(const std::filesystem::path& file
 }
 
 }  // namespace legere
-#endif  // LEGERE_AUGMENT_CONLLU_HPP
 
 // ==== legere/augment/english.hpp
-#ifndef LEGERE_AUGMENT_ENGLISH_HPP
-#define LEGERE_AUGMENT_ENGLISH_HPP
 // Parts of speech for English without training: a list of function words, then capitals, endings and the
 // word before.
 
@@ -4967,11 +4866,8 @@ inline std::vector<PartOfSpeech> english_tags(std::span<const std::string> words
 }
 
 }  // namespace legere::augmenting
-#endif  // LEGERE_AUGMENT_ENGLISH_HPP
 
 // ==== legere/augment/tagger.hpp
-#ifndef LEGERE_AUGMENT_TAGGER_HPP
-#define LEGERE_AUGMENT_TAGGER_HPP
 // A part-of-speech tagger: an averaged perceptron that tags from left to right.
 
 #include <algorithm>
@@ -5120,11 +5016,8 @@ class Tagger {
 };
 
 }  // namespace legere
-#endif  // LEGERE_AUGMENT_TAGGER_HPP
 
 // ==== legere/augment/word_counts.hpp
-#ifndef LEGERE_AUGMENT_WORD_COUNTS_HPP
-#define LEGERE_AUGMENT_WORD_COUNTS_HPP
 // What a collection of articles says about its words: their TF-IDF, and whether their capitals are their own.
 //
 //   tf-idf(word, article) = count in its title and text * ln(articles / articles that hold the word)
@@ -5202,11 +5095,8 @@ class WordCounts {
 };
 
 }  // namespace legere::augmenting
-#endif  // LEGERE_AUGMENT_WORD_COUNTS_HPP
 
 // ==== legere/core/progress.hpp
-#ifndef LEGERE_CORE_PROGRESS_HPP
-#define LEGERE_CORE_PROGRESS_HPP
 // How long jobs report to the caller. The library itself never prints.
 
 #include <cstdint>
@@ -5229,11 +5119,8 @@ struct Progress {
 using ProgressCallback = std::function<void(const Progress&)>;
 
 }  // namespace legere
-#endif  // LEGERE_CORE_PROGRESS_HPP
 
 // ==== legere/augment/augment.hpp
-#ifndef LEGERE_AUGMENT_AUGMENT_HPP
-#define LEGERE_AUGMENT_AUGMENT_HPP
 // Cloze questions from news (Wang et al. 2021, section 3.4). The title is the question, its best word by
 // TF-IDF is the answer, and words of the same part of speech from other articles are the distractors.
 
@@ -5427,11 +5314,8 @@ inline Augmented augment(std::span<const Article> articles, const Tagger& tagger
 }
 
 }  // namespace legere
-#endif  // LEGERE_AUGMENT_AUGMENT_HPP
 
 // ==== legere/data/dialogue.hpp
-#ifndef LEGERE_DATA_DIALOGUE_HPP
-#define LEGERE_DATA_DIALOGUE_HPP
 // A dialogue as the question that the encoder reads (Bachina et al. 2021, section 2.2): its turns newest
 // first, each as "role: utterance", cut to 100 words as in the DialDoc shared task. So the oldest turns go
 // first.
@@ -5488,11 +5372,8 @@ inline std::vector<Turn> read_dialogue(const Json& turns) {
 
 }  // namespace detail
 }  // namespace legere
-#endif  // LEGERE_DATA_DIALOGUE_HPP
 
 // ==== legere/data/labels.hpp
-#ifndef LEGERE_DATA_LABELS_HPP
-#define LEGERE_DATA_LABELS_HPP
 // Checking a gold answer against its passage, so that training never learns from a shifted offset.
 
 #include <algorithm>
@@ -5644,11 +5525,8 @@ inline std::size_t repair_offsets(std::span<SpanExample> examples) {
 }
 
 }  // namespace legere
-#endif  // LEGERE_DATA_LABELS_HPP
 
 // ==== legere/data/audit.hpp
-#ifndef LEGERE_DATA_AUDIT_HPP
-#define LEGERE_DATA_AUDIT_HPP
 // What is wrong with a data set, or leaks from it into another, as far as that shows without a model.
 
 #include <algorithm>
@@ -5695,6 +5573,7 @@ inline void audit_one(const ClozeExample& example, Audit& audit) {
 }
 
 inline void audit_one(const SpanExample& example, Audit& audit) {
+  naming_example(example.id, [&] { require_within(example.context, example.boundaries); });
   if (!example.answers) {
     ++audit.unlabelled;
   } else if (example.answers->empty()) {
@@ -5753,11 +5632,8 @@ Leaks find_leaks(const std::vector<Example>& train, const std::vector<Example>& 
 }
 
 }  // namespace legere
-#endif  // LEGERE_DATA_AUDIT_HPP
 
 // ==== legere/data/answer_words.hpp
-#ifndef LEGERE_DATA_ANSWER_WORDS_HPP
-#define LEGERE_DATA_ANSWER_WORDS_HPP
 // The words by which SQuAD's scorers compare answers (Rajpurkar et al. 2016): lower-cased, without ASCII
 // punctuation and without English articles. Case, word and space mean what they do in Python 3.
 
@@ -5838,11 +5714,8 @@ inline std::vector<std::string> answer_words(std::string_view answer) {
 }
 
 }  // namespace legere::detail::squad
-#endif  // LEGERE_DATA_ANSWER_WORDS_HPP
 
 // ==== legere/data/metrics.hpp
-#ifndef LEGERE_DATA_METRICS_HPP
-#define LEGERE_DATA_METRICS_HPP
 // Accuracy, exact match and F1 in percent, as the official scorers give them, with 95 % intervals.
 
 #include <algorithm>
@@ -6015,11 +5888,8 @@ inline SpanMetrics score(std::span<const SpanExample> examples, std::span<const 
 }
 
 }  // namespace legere
-#endif  // LEGERE_DATA_METRICS_HPP
 
 // ==== legere/data/comparison.hpp
-#ifndef LEGERE_DATA_COMPARISON_HPP
-#define LEGERE_DATA_COMPARISON_HPP
 // Whether one system really beats another on the same questions, or the difference is noise.
 
 #include <algorithm>
@@ -6094,11 +5964,8 @@ inline Difference compare(const SeedAverage& system, const SeedAverage& baseline
 }
 
 }  // namespace legere
-#endif  // LEGERE_DATA_COMPARISON_HPP
 
 // ==== legere/data/predictions.hpp
-#ifndef LEGERE_DATA_PREDICTIONS_HPP
-#define LEGERE_DATA_PREDICTIONS_HPP
 // Scoring a file of predictions: legere's own lines, or a SQuAD, DialDoc or ReCAM submission.
 
 #include <algorithm>
@@ -6294,11 +6161,8 @@ auto read_decisions(const std::vector<Example>& examples, const std::filesystem:
 }
 
 }  // namespace legere
-#endif  // LEGERE_DATA_PREDICTIONS_HPP
 
 // ==== legere/data/doc2dial.hpp
-#ifndef LEGERE_DATA_DOC2DIAL_HPP
-#define LEGERE_DATA_DOC2DIAL_HPP
 // Doc2Dial 1.0.1 (Feng et al. 2020) as span examples, by the rules of the DialDoc 2021 shared task.
 //
 // A user turn that an agent turn follows is one example. Its question is the dialogue so far, newest turn
@@ -6441,11 +6305,8 @@ class Doc2Dial {
 };
 
 }  // namespace legere::detail
-#endif  // LEGERE_DATA_DOC2DIAL_HPP
 
 // ==== legere/data/python_literal.hpp
-#ifndef LEGERE_DATA_PYTHON_LITERAL_HPP
-#define LEGERE_DATA_PYTHON_LITERAL_HPP
 // Lists and dicts in a table's cell. pandas and Hugging Face datasets write them as Python prints them:
 //
 //     {'text': array(["Zoë's", 'Ann'], dtype=object), 'answer_start': array([0, 9], dtype=int32)}
@@ -6539,11 +6400,8 @@ inline Json parse_literal(std::string_view text, std::string_view source) {
 }
 
 }  // namespace legere::detail
-#endif  // LEGERE_DATA_PYTHON_LITERAL_HPP
 
 // ==== legere/data/exports.hpp
-#ifndef LEGERE_DATA_EXPORTS_HPP
-#define LEGERE_DATA_EXPORTS_HPP
 // Records as spreadsheets and data frames export them, brought to the shape of a JSON line.
 
 #include <algorithm>
@@ -6635,11 +6493,8 @@ inline void each_record_of_columns(const Json& columns, const std::function<void
 }
 
 }  // namespace legere::detail
-#endif  // LEGERE_DATA_EXPORTS_HPP
 
 // ==== legere/data/recam.hpp
-#ifndef LEGERE_DATA_RECAM_HPP
-#define LEGERE_DATA_RECAM_HPP
 // One cloze record in the layout of ReCAM (Zheng et al. 2021): article, question, option_0 ..., label.
 
 #include <cstddef>
@@ -6682,11 +6537,8 @@ inline std::optional<std::size_t> read_label(const Json& record, std::size_t opt
 }
 
 }  // namespace legere::detail
-#endif  // LEGERE_DATA_RECAM_HPP
 
 // ==== legere/data/squad.hpp
-#ifndef LEGERE_DATA_SQUAD_HPP
-#define LEGERE_DATA_SQUAD_HPP
 // The gold answers of one question, as SQuAD, Hugging Face's exports of it and MRQA write them, and
 // where its answers may lie.
 
@@ -6794,11 +6646,8 @@ inline std::vector<TextRange> read_boundaries(const Json& record) {
 }
 
 }  // namespace legere::detail
-#endif  // LEGERE_DATA_SQUAD_HPP
 
 // ==== legere/data/read.hpp
-#ifndef LEGERE_DATA_READ_HPP
-#define LEGERE_DATA_READ_HPP
 // Reading data sets: ReCAM, SQuAD (nested or flat), MRQA and Doc2Dial, in JSON or as a table. The layout is
 // found from the fields.
 
@@ -7010,11 +6859,8 @@ inline std::vector<SpanExample> read_span(const std::filesystem::path& file,
 }
 
 }  // namespace legere
-#endif  // LEGERE_DATA_READ_HPP
 
 // ==== legere/checkpoint/config.hpp
-#ifndef LEGERE_CHECKPOINT_CONFIG_HPP
-#define LEGERE_CHECKPOINT_CONFIG_HPP
 // A file of settings in a checkpoint folder (config.json, legere.json), read with checks that name the key.
 
 #include <cstdint>
@@ -7079,11 +6925,8 @@ class Config {
 };
 
 }  // namespace legere
-#endif  // LEGERE_CHECKPOINT_CONFIG_HPP
 
 // ==== legere/nn/architecture.hpp
-#ifndef LEGERE_NN_ARCHITECTURE_HPP
-#define LEGERE_NN_ARCHITECTURE_HPP
 // Everything that tells one encoder family from another: sizes, small choices, and tensor names.
 // The layers are built from this description, so a family needs no code of its own.
 
@@ -7158,11 +7001,8 @@ struct Architecture {
 
 }  // namespace nn
 }  // namespace legere
-#endif  // LEGERE_NN_ARCHITECTURE_HPP
 
 // ==== legere/encoders/encoder.hpp
-#ifndef LEGERE_ENCODERS_ENCODER_HPP
-#define LEGERE_ENCODERS_ENCODER_HPP
 // The encoder axis: a policy turns a config.json into an Architecture.
 
 #include <concepts>
@@ -7186,11 +7026,8 @@ struct AnyEncoder {
 };
 
 }  // namespace legere
-#endif  // LEGERE_ENCODERS_ENCODER_HPP
 
 // ==== legere/encoders/family.hpp
-#ifndef LEGERE_ENCODERS_FAMILY_HPP
-#define LEGERE_ENCODERS_FAMILY_HPP
 // What the built-in encoders share: BERT's config keys and tensor names, and sizes fixed at compile time.
 
 #include <array>
@@ -7365,11 +7202,8 @@ struct Sized {
 
 }  // namespace family
 }  // namespace legere
-#endif  // LEGERE_ENCODERS_FAMILY_HPP
 
 // ==== legere/encoders/albert.hpp
-#ifndef LEGERE_ENCODERS_ALBERT_HPP
-#define LEGERE_ENCODERS_ALBERT_HPP
 // ALBERT (Lan et al. 2020): narrow embeddings, and the same few blocks applied again and again.
 
 namespace legere {
@@ -7420,11 +7254,8 @@ template <Shape S = Shape{}>
 struct Albert : family::Sized<family::Albert, S> {};
 
 }  // namespace legere
-#endif  // LEGERE_ENCODERS_ALBERT_HPP
 
 // ==== legere/encoders/bert.hpp
-#ifndef LEGERE_ENCODERS_BERT_HPP
-#define LEGERE_ENCODERS_BERT_HPP
 // BERT (Devlin et al. 2019), and the models that share its layout, such as MiniLM.
 
 namespace legere {
@@ -7451,11 +7282,8 @@ template <Shape S = Shape{}>
 struct Bert : family::Sized<family::Bert, S> {};
 
 }  // namespace legere
-#endif  // LEGERE_ENCODERS_BERT_HPP
 
 // ==== legere/encoders/distilbert.hpp
-#ifndef LEGERE_ENCODERS_DISTILBERT_HPP
-#define LEGERE_ENCODERS_DISTILBERT_HPP
 // DistilBERT (Sanh et al. 2019): half of BERT's layers and no token types, under names of its own.
 
 namespace legere {
@@ -7502,11 +7330,8 @@ template <Shape S = Shape{}>
 struct DistilBert : family::Sized<family::DistilBert, S> {};
 
 }  // namespace legere
-#endif  // LEGERE_ENCODERS_DISTILBERT_HPP
 
 // ==== legere/encoders/electra.hpp
-#ifndef LEGERE_ENCODERS_ELECTRA_HPP
-#define LEGERE_ENCODERS_ELECTRA_HPP
 // ELECTRA (Clark et al. 2020): BERT with embeddings that may be narrower, trained to spot replaced tokens.
 
 namespace legere {
@@ -7536,11 +7361,8 @@ template <Shape S = Shape{}>
 struct Electra : family::Sized<family::Electra, S> {};
 
 }  // namespace legere
-#endif  // LEGERE_ENCODERS_ELECTRA_HPP
 
 // ==== legere/encoders/roberta.hpp
-#ifndef LEGERE_ENCODERS_ROBERTA_HPP
-#define LEGERE_ENCODERS_ROBERTA_HPP
 // RoBERTa (Liu et al. 2019): BERT with one token type, and positions that count on from the padding id.
 
 namespace legere {
@@ -7567,11 +7389,8 @@ template <Shape S = Shape{}>
 struct Roberta : family::Sized<family::Roberta, S> {};
 
 }  // namespace legere
-#endif  // LEGERE_ENCODERS_ROBERTA_HPP
 
 // ==== legere/nn/arena.hpp
-#ifndef LEGERE_NN_ARENA_HPP
-#define LEGERE_NN_ARENA_HPP
 // Memory for activations: handed out by moving a cursor, and taken back by resetting it. Blocks are kept,
 // so a steady step allocates nothing.
 
@@ -7637,11 +7456,8 @@ class Arena {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_ARENA_HPP
 
 // ==== legere/nn/parameter_table.hpp
-#ifndef LEGERE_NN_PARAMETER_TABLE_HPP
-#define LEGERE_NN_PARAMETER_TABLE_HPP
 // The list of a model's parameters: their names in a checkpoint, shapes and roles. It holds no values.
 
 #include <algorithm>
@@ -7724,11 +7540,8 @@ class ParameterTable {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_PARAMETER_TABLE_HPP
 
 // ==== legere/nn/parameters.hpp
-#ifndef LEGERE_NN_PARAMETERS_HPP
-#define LEGERE_NN_PARAMETERS_HPP
 // The values of a model's parameters on a device, in two forms: packed for prediction, and flat for training.
 
 #include <algorithm>
@@ -7909,11 +7722,8 @@ class TrainableParameters {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_PARAMETERS_HPP
 
 // ==== legere/nn/pass.hpp
-#ifndef LEGERE_NN_PASS_HPP
-#define LEGERE_NN_PASS_HPP
 // What every layer is handed during one pass over one batch, and the contract that layers share.
 
 #include <concepts>
@@ -8030,11 +7840,8 @@ concept Layer = requires(const T& layer, Pass& pass, Rows x, Tensor d_y, typenam
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_PASS_HPP
 
 // ==== legere/nn/linear.hpp
-#ifndef LEGERE_NN_LINEAR_HPP
-#define LEGERE_NN_LINEAR_HPP
 // A linear layer with an optional activation.
 //
 //     y = f(x Wᵀ + b)                 x [rows, inputs],  W [outputs, inputs]
@@ -8108,11 +7915,8 @@ class Linear {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_LINEAR_HPP
 
 // ==== legere/nn/attention.hpp
-#ifndef LEGERE_NN_ATTENTION_HPP
-#define LEGERE_NN_ATTENTION_HPP
 // Multi-head attention with its four projections. Queries may be fewer rows than keys and values.
 //
 //     y = Output(dropout(softmax(Query(queries) Key(x)ᵀ / sqrt(hidden / heads))) Value(x))
@@ -8198,11 +8002,8 @@ class Attention {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_ATTENTION_HPP
 
 // ==== legere/nn/layer_norm.hpp
-#ifndef LEGERE_NN_LAYER_NORM_HPP
-#define LEGERE_NN_LAYER_NORM_HPP
 // LayerNorm, alone or closing a residual branch:  y = LayerNorm(dropout(branch) + residual).
 
 #include <optional>
@@ -8252,11 +8053,8 @@ class LayerNorm {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_LAYER_NORM_HPP
 
 // ==== legere/nn/block.hpp
-#ifndef LEGERE_NN_BLOCK_HPP
-#define LEGERE_NN_BLOCK_HPP
 // One post-norm transformer block.
 //
 //     h = LayerNorm(x + dropout(Attention(x)))
@@ -8335,11 +8133,8 @@ class Block {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_BLOCK_HPP
 
 // ==== legere/nn/chain.hpp
-#ifndef LEGERE_NN_CHAIN_HPP
-#define LEGERE_NN_CHAIN_HPP
 // Layers of any types, applied one after another. A chain is itself a layer.
 
 #include <any>
@@ -8385,11 +8180,8 @@ class Chain {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_CHAIN_HPP
 
 // ==== legere/nn/dropout.hpp
-#ifndef LEGERE_NN_DROPOUT_HPP
-#define LEGERE_NN_DROPOUT_HPP
 // Dropout as a layer of its own:  y = mask ∘ x / (1 - rate),  and the same for the gradient.
 
 namespace legere::nn {
@@ -8414,11 +8206,8 @@ struct Dropout {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_DROPOUT_HPP
 
 // ==== legere/nn/embedding.hpp
-#ifndef LEGERE_NN_EMBEDDING_HPP
-#define LEGERE_NN_EMBEDDING_HPP
 // From token ids to the first hidden states.
 //
 //     x = project(dropout(LayerNorm(word[id] + position[p] + type[t])))       [tokens, hidden]
@@ -8478,11 +8267,8 @@ class Embedding {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_EMBEDDING_HPP
 
 // ==== legere/nn/recomputed.hpp
-#ifndef LEGERE_NN_RECOMPUTED_HPP
-#define LEGERE_NN_RECOMPUTED_HPP
 // A layer whose activations are computed again in the backward pass, where the pass keeps only blocks' inputs
 // (Chen et al. 2016). The gradients are the same, bit for bit. The layer must leave its input as it is, and
 // give no more rows than it takes.
@@ -8525,11 +8311,8 @@ struct Recomputed {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_RECOMPUTED_HPP
 
 // ==== legere/nn/model.hpp
-#ifndef LEGERE_NN_MODEL_HPP
-#define LEGERE_NN_MODEL_HPP
 // The whole network: the encoder (embedding and blocks), and on top of it a head. It describes the
 // computation and holds no values, so one model serves prediction and training, on any device.
 
@@ -8587,11 +8370,8 @@ class Model {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_MODEL_HPP
 
 // ==== legere/task/softmax.hpp
-#ifndef LEGERE_TASK_SOFTMAX_HPP
-#define LEGERE_TASK_SOFTMAX_HPP
 // The softmax on the host, for the few logits that losses and decoders see.
 
 #include <algorithm>
@@ -8626,11 +8406,8 @@ inline double softmax_loss(std::span<const double> logits, std::size_t target, s
 }
 
 }  // namespace legere
-#endif  // LEGERE_TASK_SOFTMAX_HPP
 
 // ==== legere/text/encoding.hpp
-#ifndef LEGERE_TEXT_ENCODING_HPP
-#define LEGERE_TEXT_ENCODING_HPP
 // What a tokenizer hands out: ids with their places in the text, and the control ids around a pair.
 
 #include <cstddef>
@@ -8695,11 +8472,8 @@ inline void append_token(Encoding& encoding, std::int32_t id, TextRange range) {
 
 }  // namespace tokenizing
 }  // namespace legere
-#endif  // LEGERE_TEXT_ENCODING_HPP
 
 // ==== legere/text/spec.hpp
-#ifndef LEGERE_TEXT_SPEC_HPP
-#define LEGERE_TEXT_SPEC_HPP
 // A tokenizer as plain data: what the files are read into, the models are built from, and `save` writes.
 
 #include <cstddef>
@@ -8775,11 +8549,8 @@ inline std::unordered_set<std::int32_t> control_ids(const TokenizerSpec& spec) {
 }
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_SPEC_HPP
 
 // ==== legere/text/pair_map.hpp
-#ifndef LEGERE_TEXT_PAIR_MAP_HPP
-#define LEGERE_TEXT_PAIR_MAP_HPP
 // A flat hash table keyed by two integers: the edges of a trie, or the merges of BPE.
 
 #include <bit>
@@ -8849,11 +8620,8 @@ class PairMap {
 };
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_PAIR_MAP_HPP
 
 // ==== legere/text/trie.hpp
-#ifndef LEGERE_TEXT_TRIE_HPP
-#define LEGERE_TEXT_TRIE_HPP
 // A byte trie from strings to integers, for the prefix searches of WordPiece, Unigram and added tokens.
 
 #include <cstddef>
@@ -8923,11 +8691,8 @@ class Trie {
 };
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_TRIE_HPP
 
 // ==== legere/text/added_tokens.hpp
-#ifndef LEGERE_TEXT_ADDED_TOKENS_HPP
-#define LEGERE_TEXT_ADDED_TOKENS_HPP
 // Words added to a vocabulary after training. They are cut out of the text before the model sees it.
 
 #include <cstddef>
@@ -8986,11 +8751,8 @@ class AddedTokens {
 };
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_ADDED_TOKENS_HPP
 
 // ==== legere/text/byte_bpe.hpp
-#ifndef LEGERE_TEXT_BYTE_BPE_HPP
-#define LEGERE_TEXT_BYTE_BPE_HPP
 // Byte-level BPE (RoBERTa; Radford et al. 2019): within each word, starting from its bytes, merge the
 // adjacent pair of lowest rank, leftmost first, until no pair has a rank.
 
@@ -9174,11 +8936,8 @@ class ByteBpe {
 };
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_BYTE_BPE_HPP
 
 // ==== legere/text/charsmap.hpp
-#ifndef LEGERE_TEXT_CHARSMAP_HPP
-#define LEGERE_TEXT_CHARSMAP_HPP
 // SentencePiece's precompiled character map: a double-array trie from UTF-8 strings to their replacements.
 // Layout: the trie's size in bytes and its cells, all u32 little-endian; then NUL-terminated replacements.
 
@@ -9280,11 +9039,8 @@ class Charsmap {
 };
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_CHARSMAP_HPP
 
 // ==== legere/text/normalizer.hpp
-#ifndef LEGERE_TEXT_NORMALIZER_HPP
-#define LEGERE_TEXT_NORMALIZER_HPP
 // BERT's and ALBERT's normalisation, remembering which character of the source each byte came from.
 
 #include <utf8proc.h>
@@ -9515,11 +9271,8 @@ class Normalizer {
 };
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_NORMALIZER_HPP
 
 // ==== legere/text/unigram.hpp
-#ifndef LEGERE_TEXT_UNIGRAM_HPP
-#define LEGERE_TEXT_UNIGRAM_HPP
 // Unigram (ALBERT; Kudo 2018): each word is split into the pieces whose scores have the greatest sum.
 
 #include <algorithm>
@@ -9635,11 +9388,8 @@ class Unigram {
 };
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_UNIGRAM_HPP
 
 // ==== legere/text/vocabulary_files.hpp
-#ifndef LEGERE_TEXT_VOCABULARY_FILES_HPP
-#define LEGERE_TEXT_VOCABULARY_FILES_HPP
 // The large parts of tokenizer files: pieces and merges, from tokenizer.json or from the bare files.
 
 #include <algorithm>
@@ -9849,11 +9599,8 @@ inline Vocabulary read_bpe_files(const std::filesystem::path& folder) {
 }
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_VOCABULARY_FILES_HPP
 
 // ==== legere/text/components.hpp
-#ifndef LEGERE_TEXT_COMPONENTS_HPP
-#define LEGERE_TEXT_COMPONENTS_HPP
 // The components of tokenizer.json, read into a spec. Whatever is not understood is refused by name.
 
 #include <cstddef>
@@ -10077,11 +9824,8 @@ inline FileDefaults read_components(const Json& file, TokenizerSpec& spec) {
 }
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_COMPONENTS_HPP
 
 // ==== legere/text/read_spec.hpp
-#ifndef LEGERE_TEXT_READ_SPEC_HPP
-#define LEGERE_TEXT_READ_SPEC_HPP
 // Reading a tokenizer's folder. A key of tokenizer_config.json overrides tokenizer.json; an absent key
 // leaves the file's value, or transformers' default where there is only a bare vocabulary.
 
@@ -10304,11 +10048,8 @@ class SpecReader {
 };
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_READ_SPEC_HPP
 
 // ==== legere/text/wordpiece.hpp
-#ifndef LEGERE_TEXT_WORDPIECE_HPP
-#define LEGERE_TEXT_WORDPIECE_HPP
 // WordPiece (BERT, ELECTRA, DistilBERT): each word is covered from the left by the longest piece that fits.
 
 #include <cstddef>
@@ -10371,11 +10112,8 @@ class WordPiece {
 };
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_WORDPIECE_HPP
 
 // ==== legere/text/write_spec.hpp
-#ifndef LEGERE_TEXT_WRITE_SPEC_HPP
-#define LEGERE_TEXT_WRITE_SPEC_HPP
 // Writing tokenizer.json and tokenizer_config.json in agreement, since transformers takes parts from each.
 
 #include <algorithm>
@@ -10534,11 +10272,8 @@ inline void write_spec(const TokenizerSpec& spec, const std::filesystem::path& f
 }
 
 }  // namespace legere::tokenizing
-#endif  // LEGERE_TEXT_WRITE_SPEC_HPP
 
 // ==== legere/text/tokenizer.hpp
-#ifndef LEGERE_TEXT_TOKENIZER_HPP
-#define LEGERE_TEXT_TOKENIZER_HPP
 // Text to token ids, with offsets into the untouched text: WordPiece, byte-level BPE or Unigram.
 // The steps are Hugging Face's: cut out added tokens, normalise, split into words, run the model on each.
 
@@ -10674,11 +10409,8 @@ class Tokenizer {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TEXT_TOKENIZER_HPP
 
 // ==== legere/task/sequence.hpp
-#ifndef LEGERE_TASK_SEQUENCE_HPP
-#define LEGERE_TASK_SEQUENCE_HPP
 // One input of the encoder, and the head's output for it.
 
 #include <algorithm>
@@ -10779,11 +10511,8 @@ struct Logits {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TASK_SEQUENCE_HPP
 
 // ==== legere/task/cloze.hpp
-#ifndef LEGERE_TASK_CLOZE_HPP
-#define LEGERE_TASK_CLOZE_HPP
 // What cloze heads are given and give back.
 
 #include <algorithm>
@@ -10872,11 +10601,8 @@ struct Choice {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TASK_CLOZE_HPP
 
 // ==== legere/task/kinds.hpp
-#ifndef LEGERE_TASK_KINDS_HPP
-#define LEGERE_TASK_KINDS_HPP
 // The words in which policies say what they are for, so that a wrong pairing can be refused.
 
 #include <concepts>
@@ -10914,11 +10640,8 @@ Json record_of(const Policy& policy) {
 }
 
 }  // namespace legere
-#endif  // LEGERE_TASK_KINDS_HPP
 
 // ==== legere/task/span.hpp
-#ifndef LEGERE_TASK_SPAN_HPP
-#define LEGERE_TASK_SPAN_HPP
 // What the span task is set to do, and what it answers.
 
 #include <array>
@@ -10995,11 +10718,8 @@ inline void drop_overlapping(std::vector<Candidate>& spans) {
 }
 
 }  // namespace legere
-#endif  // LEGERE_TASK_SPAN_HPP
 
 // ==== legere/heads/head.hpp
-#ifndef LEGERE_HEADS_HEAD_HPP
-#define LEGERE_HEADS_HEAD_HPP
 // The head axis. A head is a few layers on the encoder's output, and the meaning of their logits.
 
 #include <algorithm>
@@ -11109,11 +10829,8 @@ struct AnySpanHead : AnyHead {
 };
 
 }  // namespace legere
-#endif  // LEGERE_HEADS_HEAD_HPP
 
 // ==== legere/nn/mean_rows.hpp
-#ifndef LEGERE_NN_MEAN_ROWS_HPP
-#define LEGERE_NN_MEAN_ROWS_HPP
 // One row for each sequence: the mean of its rows.   [rows, width] -> [sequences, width]
 
 namespace legere::nn {
@@ -11136,11 +10853,8 @@ struct MeanRows {
 };
 
 }  // namespace legere::nn
-#endif  // LEGERE_NN_MEAN_ROWS_HPP
 
 // ==== legere/heads/discriminator.hpp
-#ifndef LEGERE_HEADS_DISCRIMINATOR_HPP
-#define LEGERE_HEADS_DISCRIMINATOR_HPP
 // Choosing the word for a blank with ELECTRA's discriminator (Wang et al. 2021, section 3.1).
 //
 // Each option is written into the blank, and the head that ELECTRA was pretrained with says whether that
@@ -11195,11 +10909,8 @@ struct Discriminator {
 };
 
 }  // namespace legere
-#endif  // LEGERE_HEADS_DISCRIMINATOR_HPP
 
 // ==== legere/heads/masked_lm.hpp
-#ifndef LEGERE_HEADS_MASKED_LM_HPP
-#define LEGERE_HEADS_MASKED_LM_HPP
 // Choosing the word for a blank with a masked language model (PET: Schick and Schütze 2020; the baseline of
 // Wang et al. 2021, section 5.1).
 //
@@ -11329,11 +11040,8 @@ struct MaskedLm {
 };
 
 }  // namespace legere
-#endif  // LEGERE_HEADS_MASKED_LM_HPP
 
 // ==== legere/heads/ranker.hpp
-#ifndef LEGERE_HEADS_RANKER_HPP
-#define LEGERE_HEADS_RANKER_HPP
 // Ranking the options, as in multiple choice (the baseline "ELECTRA Rank" of Wang et al. 2021, section 3.1).
 // Each option is written into the blank, and a new linear layer scores the sequence's first token.
 //
@@ -11375,11 +11083,8 @@ struct Ranker {
 };
 
 }  // namespace legere
-#endif  // LEGERE_HEADS_RANKER_HPP
 
 // ==== legere/heads/span.hpp
-#ifndef LEGERE_HEADS_SPAN_HPP
-#define LEGERE_HEADS_SPAN_HPP
 // Finding the span that answers a question or a dialogue (Bachina et al. 2021, section 5).
 //
 //     (start_i, end_i) = W H_i + b   for every token i;     a span from s to e scores start_s + end_e
@@ -11409,11 +11114,8 @@ struct Span {
 };
 
 }  // namespace legere
-#endif  // LEGERE_HEADS_SPAN_HPP
 
 // ==== legere/task/o2u_settings.hpp
-#ifndef LEGERE_TASK_O2U_SETTINGS_HPP
-#define LEGERE_TASK_O2U_SETTINGS_HPP
 // The settings of O2U (Huang et al. 2019), which a long-input policy hands to training. See train/o2u.hpp.
 
 #include <array>
@@ -11458,11 +11160,8 @@ struct O2u {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TASK_O2U_SETTINGS_HPP
 
 // ==== legere/task/windows.hpp
-#ifndef LEGERE_TASK_WINDOWS_HPP
-#define LEGERE_TASK_WINDOWS_HPP
 // How a sequence's length is shared between question and passage, and how a passage is cut into windows.
 
 #include <algorithm>
@@ -11526,11 +11225,8 @@ class LengthBudget {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TASK_WINDOWS_HPP
 
 // ==== legere/long_input/long_input.hpp
-#ifndef LEGERE_LONG_INPUT_LONG_INPUT_HPP
-#define LEGERE_LONG_INPUT_LONG_INPUT_HPP
 // The long-input axis: which windows of a passage the encoder reads. Over several windows, a cloze option
 // keeps its best score and a span question its best span.
 
@@ -11598,11 +11294,8 @@ struct AnyLongInput {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LONG_INPUT_LONG_INPUT_HPP
 
 // ==== legere/long_input/auto_denoise.hpp
-#ifndef LEGERE_LONG_INPUT_AUTO_DENOISE_HPP
-#define LEGERE_LONG_INPUT_AUTO_DENOISE_HPP
 // Auto denoising (Wang et al. 2021, section 3.2). Every fragment of the passage is a sample with its option's
 // label, which is wrong for the fragments that lack the evidence. O2U finds and drops the worst of those, and
 // the paper trains on the rest with the BiTempered loss. Prediction is as WindowMin's.
@@ -11623,11 +11316,8 @@ struct AutoDenoise {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LONG_INPUT_AUTO_DENOISE_HPP
 
 // ==== legere/long_input/global_softmax.hpp
-#ifndef LEGERE_LONG_INPUT_GLOBAL_SOFTMAX_HPP
-#define LEGERE_LONG_INPUT_GLOBAL_SOFTMAX_HPP
 // SlidingWindow's windows, trained with one softmax over all of them (Clark and Gardner 2018's shared
 // normalisation), where Bachina et al. 2021 give each window its own. The loss then compares windows, and
 // documents, just as the decoder does.
@@ -11651,11 +11341,8 @@ struct GlobalSoftmax {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LONG_INPUT_GLOBAL_SOFTMAX_HPP
 
 // ==== legere/long_input/shared_passage.hpp
-#ifndef LEGERE_LONG_INPUT_SHARED_PASSAGE_HPP
-#define LEGERE_LONG_INPUT_SHARED_PASSAGE_HPP
 // Reads each window of the passage once for all options, where Wang et al. 2021 read it once for each. It is
 // not from the paper, and is another function than the paper's: a model is trained for it and saved with it.
 //
@@ -11680,11 +11367,8 @@ struct SharedPassage {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LONG_INPUT_SHARED_PASSAGE_HPP
 
 // ==== legere/long_input/truncate.hpp
-#ifndef LEGERE_LONG_INPUT_TRUNCATE_HPP
-#define LEGERE_LONG_INPUT_TRUNCATE_HPP
 // Reads the start of the passage and ignores the rest: the baseline of Wang et al. 2021, section 3.1.
 
 #include <algorithm>
@@ -11702,16 +11386,12 @@ struct Truncate {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LONG_INPUT_TRUNCATE_HPP
 
 // ==== legere/long_input/upper_attention.hpp
-#ifndef LEGERE_LONG_INPUT_UPPER_ATTENTION_HPP
-#define LEGERE_LONG_INPUT_UPPER_ATTENTION_HPP
 // Upper attention (Wang et al. 2021, section 3.2): one layer of self-attention, without residual, over the
 // blank's hidden states in the k windows of a passage. The head reads the mean of its k outputs.
 //
-//     H_fuse = mean(A(H_1, ..., H_k))          (5)          [k, hidden] -> [1, hidden], for each row that is
-//     read
+//     H_fuse = mean(A(H_1, ..., H_k))          (5)          [k, hidden] -> [1, hidden], for each row read
 //
 // It starts with W_Q = 0 and W_V = W_O = I, which is exactly the mean of the H_i. Random values would feed a
 // pretrained head noise.
@@ -11776,11 +11456,8 @@ struct UpperAttention {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LONG_INPUT_UPPER_ATTENTION_HPP
 
 // ==== legere/losses/loss.hpp
-#ifndef LEGERE_LOSSES_LOSS_HPP
-#define LEGERE_LOSSES_LOSS_HPP
 // The loss axis. A loss judges one classification, on the host, and gives value and gradient in one call.
 
 #include <concepts>
@@ -11815,11 +11492,8 @@ struct AnyLoss {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LOSSES_LOSS_HPP
 
 // ==== legere/losses/bi_tempered.hpp
-#ifndef LEGERE_LOSSES_BI_TEMPERED_HPP
-#define LEGERE_LOSSES_BI_TEMPERED_HPP
 // The bi-tempered logistic loss (Amid et al. 2019), with the settings of Wang et al. 2021, section 4.2.
 // t1 < 1 bounds the loss of a wrong label, and t2 > 1 gives the softmax heavier tails.
 //
@@ -11951,17 +11625,15 @@ struct BiTempered {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LOSSES_BI_TEMPERED_HPP
 
 // ==== legere/optimizers/optimizer.hpp
-#ifndef LEGERE_OPTIMIZERS_OPTIMIZER_HPP
-#define LEGERE_OPTIMIZERS_OPTIMIZER_HPP
 // The optimizer axis. An optimizer of Adam's family gives each step's coefficients to one fused update, and
-// so runs on every backend.
+// so runs at full speed on every backend. One with a formula of its own runs on the host.
 
 #include <cmath>
 #include <concepts>
 #include <functional>
+#include <span>
 #include <string>
 
 namespace legere {
@@ -11995,23 +11667,48 @@ Json record_adam_family(const Settings& s) {
   return {{"beta1", s.beta1}, {"beta2", s.beta2}, {"epsilon", s.epsilon}, {"weight_decay", s.weight_decay}};
 }
 
+/// One parameter's elements on the host, for an optimizer to change.
+struct ParameterState {
+  std::span<double> values{};
+  std::span<const double> gradients{};  ///< After clipping.
+  std::span<double> first_moments{};    ///< Both start at 0, and are saved with the run.
+  std::span<double> second_moments{};
+  std::span<const double> anchors{};  ///< The starting values, if the optimizer is anchored.
+};
+
+template <class T>
+concept FusedOptimizer = requires(const T& optimizer, const Update& update) {
+  { optimizer.coefficients(update) } -> std::same_as<AdamCoefficients>;
+};
+
+template <class T>
+concept HostOptimizer = requires(const T& optimizer, const Update& update, const ParameterState& state) {
+  optimizer.apply(update, state);
+};
+
 /// An optimizer that pulls towards the starting values must also have a member `anchored` that is true. That
 /// costs one more copy of the weights.
 template <class T>
-concept Optimizer = Named<T> && requires(const T& optimizer, const Update& update) {
-  { optimizer.coefficients(update) } -> std::same_as<AdamCoefficients>;
-};
+concept Optimizer = Named<T> && (FusedOptimizer<T> || HostOptimizer<T>);
 
 struct AnyOptimizer {
   std::string name{};
   std::function<AdamCoefficients(const Update&)> coefficients{};
   bool anchored = false;
   Json recorded = Json::object();
+  std::function<void(const Update&, const ParameterState&)> apply{};  ///< In place of `coefficients`.
 
   template <Optimizer O>
   static AnyOptimizer of(const O& optimizer) {
-    AnyOptimizer erased{std::string(optimizer.name),
-                        [optimizer](const Update& update) { return optimizer.coefficients(update); }};
+    if constexpr (std::is_same_v<O, AnyOptimizer>) return optimizer;
+    AnyOptimizer erased{std::string(optimizer.name)};
+    if constexpr (FusedOptimizer<O>) {
+      erased.coefficients = [optimizer](const Update& update) { return optimizer.coefficients(update); };
+    } else {
+      erased.apply = [optimizer](const Update& update, const ParameterState& state) {
+        optimizer.apply(update, state);
+      };
+    }
     if constexpr (requires { optimizer.anchored; }) erased.anchored = optimizer.anchored;
     erased.recorded = record_of(optimizer);
     return erased;
@@ -12019,11 +11716,8 @@ struct AnyOptimizer {
 };
 
 }  // namespace legere
-#endif  // LEGERE_OPTIMIZERS_OPTIMIZER_HPP
 
 // ==== legere/optimizers/rec_adam.hpp
-#ifndef LEGERE_OPTIMIZERS_REC_ADAM_HPP
-#define LEGERE_OPTIMIZERS_REC_ADAM_HPP
 // RecAdam (Chen et al. 2020), as Wang et al. 2021 use it in section 3.3: Adam, with a pull back towards the
 // pretrained values θ* that fades as the weight λ(t) of the new task rises from 0 to 1.
 //
@@ -12094,11 +11788,8 @@ struct RecAdam {
 };
 
 }  // namespace legere
-#endif  // LEGERE_OPTIMIZERS_REC_ADAM_HPP
 
 // ==== legere/backend/cpu/simd.hpp
-#ifndef LEGERE_BACKEND_CPU_SIMD_HPP
-#define LEGERE_BACKEND_CPU_SIMD_HPP
 // Vectors of the width that the compiler flags allow: loads and stores in any storage type, and elementary
 // functions. Arithmetic is in fp32 (or fp64); bf16 exists only in memory.
 
@@ -12281,11 +11972,8 @@ void with_element_type(DType type, const Body& body) {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_SIMD_HPP
 
 // ==== legere/backend/cpu/threads.hpp
-#ifndef LEGERE_BACKEND_CPU_THREADS_HPP
-#define LEGERE_BACKEND_CPU_THREADS_HPP
 // Parallel loops on OpenMP, with a thread count for each call instead of a process-wide setting.
 
 #include <omp.h>
@@ -12347,11 +12035,8 @@ void for_rows(int threads, Index rows, const Body& body) {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_THREADS_HPP
 
 // ==== legere/backend/cpu/dropout.hpp
-#ifndef LEGERE_BACKEND_CPU_DROPOUT_HPP
-#define LEGERE_BACKEND_CPU_DROPOUT_HPP
 // Dropout masks, as rows of factors.
 
 #include <algorithm>
@@ -12419,11 +12104,8 @@ void dropout(int threads, Tensor x, const DropoutMask& mask, Tensor y) {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_DROPOUT_HPP
 
 // ==== legere/backend/cpu/libraries.hpp
-#ifndef LEGERE_BACKEND_CPU_LIBRARIES_HPP
-#define LEGERE_BACKEND_CPU_LIBRARIES_HPP
 // xtensor and xtensor-blas under one spelling: xtensor's headers moved into subfolders in version 0.26.
 
 // First, because it turns on the CBLAS driver; without it xtensor-blas multiplies with plain loops.
@@ -12462,11 +12144,8 @@ class Scratch {
 };
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_LIBRARIES_HPP
 
 // ==== legere/backend/cpu/memory.hpp
-#ifndef LEGERE_BACKEND_CPU_MEMORY_HPP
-#define LEGERE_BACKEND_CPU_MEMORY_HPP
 // Allocating, copying and converting on the host.
 
 #include <sys/mman.h>
@@ -12536,11 +12215,8 @@ inline void zero(Tensor tensor) {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_MEMORY_HPP
 
 // ==== legere/backend/cpu/rows.hpp
-#ifndef LEGERE_BACKEND_CPU_ROWS_HPP
-#define LEGERE_BACKEND_CPU_ROWS_HPP
 // Moving and summing rows: look-ups, means of segments and sums of columns.
 
 #include <algorithm>
@@ -12645,11 +12321,8 @@ void mean_rows_backward(int threads, Tensor d_y, const Segments& segments, Tenso
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_ROWS_HPP
 
 // ==== legere/backend/cpu/shuffle.hpp
-#ifndef LEGERE_BACKEND_CPU_SHUFFLE_HPP
-#define LEGERE_BACKEND_CPU_SHUFFLE_HPP
 // Moving values between the lanes of vectors: butterflies, and the transpose of a matrix.
 
 #include <array>
@@ -12723,11 +12396,8 @@ template <class T>
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_SHUFFLE_HPP
 
 // ==== legere/backend/cpu/small_product.hpp
-#ifndef LEGERE_BACKEND_CPU_SMALL_PRODUCT_HPP
-#define LEGERE_BACKEND_CPU_SMALL_PRODUCT_HPP
 // Products of matrices that fit in a core's cache, as one head's attention needs them. At these sizes a
 // BLAS call spends much of its time packing; this kernel reads its operands where they lie.
 
@@ -12814,11 +12484,8 @@ void small_product(Strided<Real> a, Tensor b, Tensor c, bool add) {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_SMALL_PRODUCT_HPP
 
 // ==== legere/backend/cpu/attention.hpp
-#ifndef LEGERE_BACKEND_CPU_ATTENTION_HPP
-#define LEGERE_BACKEND_CPU_ATTENTION_HPP
 // Ragged attention, and its forward pass. A task is one head of one sequence, and works through its queries
 // in blocks, so the score matrix never leaves the core's cache and is never stored.
 //
@@ -13027,11 +12694,8 @@ inline Index attention_tasks(const AttentionArguments& a) {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_ATTENTION_HPP
 
 // ==== legere/backend/cpu/attention_backward.hpp
-#ifndef LEGERE_BACKEND_CPU_ATTENTION_BACKWARD_HPP
-#define LEGERE_BACKEND_CPU_ATTENTION_BACKWARD_HPP
 // The backward pass of attention, which computes the scores again. In the terms of attention.hpp:
 //
 //     dV = (Pᵀ ∘ M) dY             dSᵀ = Pᵀ ∘ ((V dYᵀ) ∘ M - δ),  δ = the row sums of dY ∘ Y
@@ -13112,11 +12776,8 @@ class AttentionBackward : AttentionWorker<T> {
 };
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_ATTENTION_BACKWARD_HPP
 
 // ==== legere/backend/cpu/activation.hpp
-#ifndef LEGERE_BACKEND_CPU_ACTIVATION_HPP
-#define LEGERE_BACKEND_CPU_ACTIVATION_HPP
 // Activations along rows, forward and backward.
 
 namespace legere::cpu {
@@ -13149,11 +12810,8 @@ void activate_rows_backward(Activation kind, Tensor x, Tensor gradient) {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_ACTIVATION_HPP
 
 // ==== legere/backend/cpu/product.hpp
-#ifndef LEGERE_BACKEND_CPU_PRODUCT_HPP
-#define LEGERE_BACKEND_CPU_PRODUCT_HPP
 // The matrix product that linear layers are made of, and what a library must offer to compute it.
 
 #include <string>
@@ -13204,11 +12862,8 @@ inline OwnedTensor converted(const OwnedTensor& matrix, DType type) {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_PRODUCT_HPP
 
 // ==== legere/backend/cpu/blas_multiplier.hpp
-#ifndef LEGERE_BACKEND_CPU_BLAS_MULTIPLIER_HPP
-#define LEGERE_BACKEND_CPU_BLAS_MULTIPLIER_HPP
 // Products on OpenBLAS, through xtensor-blas.
 //
 // The result is cut into one tile for each thread, and each tile is one single-threaded call. Threads then
@@ -13293,11 +12948,8 @@ class BlasMultiplier final : public Multiplier {
 };
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_BLAS_MULTIPLIER_HPP
 
 // ==== legere/backend/cpu/control_groups.hpp
-#ifndef LEGERE_BACKEND_CPU_CONTROL_GROUPS_HPP
-#define LEGERE_BACKEND_CPU_CONTROL_GROUPS_HPP
 // The Linux control groups that limit this process, as a container or a batch scheduler sets them.
 
 #include <filesystem>
@@ -13330,11 +12982,8 @@ inline std::vector<std::filesystem::path> control_groups(std::string_view contro
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_CONTROL_GROUPS_HPP
 
 // ==== legere/backend/cpu/free_memory.hpp
-#ifndef LEGERE_BACKEND_CPU_FREE_MEMORY_HPP
-#define LEGERE_BACKEND_CPU_FREE_MEMORY_HPP
 // How much more memory this process may take: the least that the system, its container and its limits allow.
 
 #include <sys/resource.h>
@@ -13380,11 +13029,8 @@ inline Index free_memory(const std::filesystem::path& root = "/") {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_FREE_MEMORY_HPP
 
 // ==== legere/backend/cpu/quantizer.hpp
-#ifndef LEGERE_BACKEND_CPU_QUANTIZER_HPP
-#define LEGERE_BACKEND_CPU_QUANTIZER_HPP
 // Rows of fp32 as rows of 8-bit integers with one scale each: a token's activations, or a channel's weights.
 //
 // A few input channels of a trained encoder are tens of times larger than the rest, and would take the whole
@@ -13590,11 +13236,8 @@ class Quantizer {
 };
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_QUANTIZER_HPP
 
 // ==== legere/backend/cpu/tiles.hpp
-#ifndef LEGERE_BACKEND_CPU_TILES_HPP
-#define LEGERE_BACKEND_CPU_TILES_HPP
 // How a product on packed weights is shared out. The weights are cut into strips of output columns that fit
 // in a core's second cache. A task takes one strip past many rows, and finishes the sums while they are hot.
 
@@ -13650,11 +13293,8 @@ template <class Functions, class Source>
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_TILES_HPP
 
 // ==== legere/backend/cpu/integer_kernel.hpp
-#ifndef LEGERE_BACKEND_CPU_INTEGER_KERNEL_HPP
-#define LEGERE_BACKEND_CPU_INTEGER_KERNEL_HPP
 // Exact products of the integers that a Quantizer makes, and our own vector kernel for them.
 //
 // AVX2 multiplies bytes only into sums of two, in 16 bits. The usual kernel widens each such sum at once,
@@ -13854,11 +13494,8 @@ class VectorIntegerKernel final : public IntegerKernel {
 };
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_INTEGER_KERNEL_HPP
 
 // ==== legere/backend/cpu/panel_multiplier.hpp
-#ifndef LEGERE_BACKEND_CPU_PANEL_MULTIPLIER_HPP
-#define LEGERE_BACKEND_CPU_PANEL_MULTIPLIER_HPP
 // fp32 products on weights that are packed once. BLAS packs both operands in every call; here the weights
 // wait in panels of [inputs, panel_width], and the activations are read where they lie.
 // Every output is summed in the same order, so a row's result does not depend on the other rows.
@@ -13949,11 +13586,8 @@ class PanelMultiplier final : public Multiplier {
 };
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_PANEL_MULTIPLIER_HPP
 
 // ==== legere/backend/cpu/int8_multiplier.hpp
-#ifndef LEGERE_BACKEND_CPU_INT8_MULTIPLIER_HPP
-#define LEGERE_BACKEND_CPU_INT8_MULTIPLIER_HPP
 // Products in int8: weights with a scale for each output channel, fixed when they are packed, and activations
 // with a scale for each token. The integer sums are exact, so a row's result does not depend on the other
 // rows, on the threads or on the kernel.
@@ -14082,11 +13716,8 @@ class Int8Multiplier final : public Multiplier {
 };
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_INT8_MULTIPLIER_HPP
 
 // ==== legere/backend/cpu/norm.hpp
-#ifndef LEGERE_BACKEND_CPU_NORM_HPP
-#define LEGERE_BACKEND_CPU_NORM_HPP
 // Dropout, residual and LayerNorm in one visit to each row, forward and backward.
 //
 //     s = dropout(x) + residual       n = (s - mean) / deviation       y = gain n + shift
@@ -14187,25 +13818,8 @@ void norm_backward(int threads, const NormArguments& a, const NormGradients& d) 
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_NORM_HPP
-
-// ==== legere/backend/cpu/onednn_integer_kernel.hpp
-#ifndef LEGERE_BACKEND_CPU_ONEDNN_INTEGER_KERNEL_HPP
-#define LEGERE_BACKEND_CPU_ONEDNN_INTEGER_KERNEL_HPP
-// Integer products on oneDNN, for processors with VNNI or AMX. Each tile is one single-threaded call. Tiles
-// have only a few shapes, so a new batch size needs no new primitive.
-
-#ifdef LEGERE_WITH_ONEDNN
-
-#include <map>
-#include <mutex>
-#include <numeric>
-#include <string>
-#include <utility>
 
 // ==== legere/backend/cpu/onednn.hpp
-#ifndef LEGERE_BACKEND_CPU_ONEDNN_HPP
-#define LEGERE_BACKEND_CPU_ONEDNN_HPP
 // What the two users of oneDNN share: asking what the processor has, and turning its errors into ours.
 
 #ifdef LEGERE_WITH_ONEDNN
@@ -14250,7 +13864,18 @@ inline void reorder(dnnl::memory from, dnnl::memory to) {
 }  // namespace legere::cpu::onednn
 
 #endif
-#endif  // LEGERE_BACKEND_CPU_ONEDNN_HPP
+
+// ==== legere/backend/cpu/onednn_integer_kernel.hpp
+// Integer products on oneDNN, for processors with VNNI or AMX. Each tile is one single-threaded call. Tiles
+// have only a few shapes, so a new batch size needs no new primitive.
+
+#ifdef LEGERE_WITH_ONEDNN
+
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <string>
+#include <utility>
 
 namespace legere::cpu {
 
@@ -14348,11 +13973,8 @@ class OnednnIntegerKernel final : public IntegerKernel {
 }  // namespace legere::cpu
 
 #endif
-#endif  // LEGERE_BACKEND_CPU_ONEDNN_INTEGER_KERNEL_HPP
 
 // ==== legere/backend/cpu/onednn_multiplier.hpp
-#ifndef LEGERE_BACKEND_CPU_ONEDNN_MULTIPLIER_HPP
-#define LEGERE_BACKEND_CPU_ONEDNN_MULTIPLIER_HPP
 // Products on oneDNN, with weights packed once and the bias and activation fused.
 
 #ifdef LEGERE_WITH_ONEDNN
@@ -14363,55 +13985,6 @@ class OnednnIntegerKernel final : public IntegerKernel {
 #include <mutex>
 #include <string>
 #include <unordered_map>
-
-// ==== legere/backend/cpu/onednn.hpp
-#ifndef LEGERE_BACKEND_CPU_ONEDNN_HPP
-#define LEGERE_BACKEND_CPU_ONEDNN_HPP
-// What the two users of oneDNN share: asking what the processor has, and turning its errors into ours.
-
-#ifdef LEGERE_WITH_ONEDNN
-
-#include <oneapi/dnnl/dnnl.hpp>
-#include <string>
-#include <type_traits>
-
-namespace legere::cpu::onednn {
-
-inline bool processor_has([[maybe_unused]] dnnl::cpu_isa x86_instructions) {
-#ifdef __x86_64__
-  // These instruction sets are bit masks that include the sets which they extend.
-  const auto wanted = static_cast<unsigned>(x86_instructions);
-  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
-#else
-  return false;
-#endif
-}
-
-inline std::string describe(const dnnl::matmul::primitive_desc& product) {
-  return concat("oneDNN ", dnnl::version()->major, ".", dnnl::version()->minor, ", ",
-                product.impl_info_str());
-}
-
-template <class Body>
-std::invoke_result_t<Body> on_threads(int threads, const Body& body) {
-  const ThreadCount count(threads);
-  try {
-    return body();
-  } catch (const dnnl::error& error) {
-    fail("oneDNN: ", error.what());
-  }
-}
-
-inline void reorder(dnnl::memory from, dnnl::memory to) {
-  dnnl::stream stream(from.get_engine());
-  dnnl::reorder(from, to).execute(stream, from, to);
-  stream.wait();
-}
-
-}  // namespace legere::cpu::onednn
-
-#endif
-#endif  // LEGERE_BACKEND_CPU_ONEDNN_HPP
 
 namespace legere::cpu {
 
@@ -14537,11 +14110,8 @@ class OnednnMultiplier final : public Multiplier {
 }  // namespace legere::cpu
 
 #endif
-#endif  // LEGERE_BACKEND_CPU_ONEDNN_MULTIPLIER_HPP
 
 // ==== legere/backend/cpu/update.hpp
-#ifndef LEGERE_BACKEND_CPU_UPDATE_HPP
-#define LEGERE_BACKEND_CPU_UPDATE_HPP
 // The optimizer's two passes over the flat buffers: the gradient's norm, and the update.
 
 #include <numeric>
@@ -14592,11 +14162,8 @@ void adam(int threads, const AdamArguments& a) {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_UPDATE_HPP
 
 // ==== legere/backend/cpu/usable_threads.hpp
-#ifndef LEGERE_BACKEND_CPU_USABLE_THREADS_HPP
-#define LEGERE_BACKEND_CPU_USABLE_THREADS_HPP
 // How many threads a process should run. OpenMP respects its affinity, but not a container's CPU quota, and
 // threads beyond the quota stop each other at every barrier.
 
@@ -14629,11 +14196,8 @@ inline int usable_threads() {
 }
 
 }  // namespace legere::cpu
-#endif  // LEGERE_BACKEND_CPU_USABLE_THREADS_HPP
 
 // ==== legere/backend/cpu/cpu.hpp
-#ifndef LEGERE_BACKEND_CPU_CPU_HPP
-#define LEGERE_BACKEND_CPU_CPU_HPP
 // The CPU backend: its policy, and the device that maps each operation to its kernel.
 
 #include <memory>
@@ -14812,11 +14376,8 @@ extern template struct Cpu<Int8>;
 #endif
 
 }  // namespace legere
-#endif  // LEGERE_BACKEND_CPU_CPU_HPP
 
 // ==== legere/long_input/sliding_window.hpp
-#ifndef LEGERE_LONG_INPUT_SLIDING_WINDOW_HPP
-#define LEGERE_LONG_INPUT_SLIDING_WINDOW_HPP
 // Reads the passage in overlapping windows, and takes the best span of any (Bachina et al. 2021,
 // section 2.2). What the paper calls the stride is the overlap. In training, a window that lacks the whole
 // answer points at its first token, which stands for "no answer".
@@ -14834,11 +14395,8 @@ struct SlidingWindow {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LONG_INPUT_SLIDING_WINDOW_HPP
 
 // ==== legere/long_input/window_min.hpp
-#ifndef LEGERE_LONG_INPUT_WINDOW_MIN_HPP
-#define LEGERE_LONG_INPUT_WINDOW_MIN_HPP
 // Reads every fragment of the passage, and keeps each option's best (Wang et al. 2021, equation 4).
 //
 //     logit = min_i D(F([question with the option; fragment i]))
@@ -14858,11 +14416,8 @@ struct WindowMin {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LONG_INPUT_WINDOW_MIN_HPP
 
 // ==== legere/losses/bce.hpp
-#ifndef LEGERE_LOSSES_BCE_HPP
-#define LEGERE_LOSSES_BCE_HPP
 // Binary cross-entropy (Wang et al. 2021, equation 3).
 //
 //     L = -y ln σ(x) - (1 - y) ln(1 - σ(x))
@@ -14881,11 +14436,8 @@ struct Bce {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LOSSES_BCE_HPP
 
 // ==== legere/losses/cross_entropy.hpp
-#ifndef LEGERE_LOSSES_CROSS_ENTROPY_HPP
-#define LEGERE_LOSSES_CROSS_ENTROPY_HPP
 // Cross-entropy over options, words or token positions.
 //
 //     L = -ln softmax(logits)[target]
@@ -14902,11 +14454,8 @@ struct CrossEntropy {
 };
 
 }  // namespace legere
-#endif  // LEGERE_LOSSES_CROSS_ENTROPY_HPP
 
 // ==== legere/optimizers/adam.hpp
-#ifndef LEGERE_OPTIMIZERS_ADAM_HPP
-#define LEGERE_OPTIMIZERS_ADAM_HPP
 // Adam (Kingma and Ba 2015) with decoupled weight decay (Loshchilov and Hutter 2019), as PyTorch's AdamW.
 //
 //     θ = θ - η λ θ - η m̂ / (sqrt(v̂) + ε),      m̂ = m / (1 - β1^t),  v̂ = v / (1 - β2^t)
@@ -14933,11 +14482,8 @@ struct Adam {
 };
 
 }  // namespace legere
-#endif  // LEGERE_OPTIMIZERS_ADAM_HPP
 
 // ==== legere/pipeline/pairing.hpp
-#ifndef LEGERE_PIPELINE_PAIRING_HPP
-#define LEGERE_PIPELINE_PAIRING_HPP
 // The one rule for which policies go together, used by the compiler and by the program.
 
 #include <optional>
@@ -14995,11 +14541,8 @@ constexpr bool loss_fits(Decision decision) {
 }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_PAIRING_HPP
 
 // ==== legere/pipeline/defaults.hpp
-#ifndef LEGERE_PIPELINE_DEFAULTS_HPP
-#define LEGERE_PIPELINE_DEFAULTS_HPP
 // The policy that an axis has when it is left out.
 
 #include <type_traits>
@@ -15017,11 +14560,8 @@ using DefaultOptimizer = Adam;
 using DefaultBackend = Cpu<>;
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_DEFAULTS_HPP
 
 // ==== legere/core/ranks.hpp
-#ifndef LEGERE_CORE_RANKS_HPP
-#define LEGERE_CORE_RANKS_HPP
 // The processes that share one job. Each runs the same program on the same data, and takes a share of the
 // work. By default there is one; train/mpi.hpp connects several.
 
@@ -15122,19 +14662,14 @@ class Ranks {
 };
 
 }  // namespace legere
-#endif  // LEGERE_CORE_RANKS_HPP
 
 // ==== legere/checkpoint/bytes.hpp
-#ifndef LEGERE_CHECKPOINT_BYTES_HPP
-#define LEGERE_CHECKPOINT_BYTES_HPP
-// Reading numbers and names out of bytes that nobody has vouched for.
+// Reading numbers out of bytes that nobody has vouched for.
 
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <ostream>
-#include <string>
 #include <string_view>
 
 namespace legere::detail::weight_files {
@@ -15173,23 +14708,9 @@ class ByteReader {
   std::string_view rest_;
 };
 
-/// Text from a file or a server as it appears in a message: quoted, short and on one line.
-struct Quoted {
-  std::string_view text;
-
-  friend std::ostream& operator<<(std::ostream& out, const Quoted& quoted) {
-    constexpr std::size_t longest = 200;
-    return out << Json(std::string(quoted.text.substr(0, longest)))
-                      .dump(-1, ' ', false, Json::error_handler_t::replace);
-  }
-};
-
 }  // namespace legere::detail::weight_files
-#endif  // LEGERE_CHECKPOINT_BYTES_HPP
 
 // ==== legere/checkpoint/mapped_file.hpp
-#ifndef LEGERE_CHECKPOINT_MAPPED_FILE_HPP
-#define LEGERE_CHECKPOINT_MAPPED_FILE_HPP
 // A file mapped read-only, whose pages load on first use and can be given back.
 
 #include <fcntl.h>
@@ -15262,11 +14783,8 @@ class MappedFile {
 };
 
 }  // namespace legere::detail::weight_files
-#endif  // LEGERE_CHECKPOINT_MAPPED_FILE_HPP
 
 // ==== legere/checkpoint/tensor_layout.hpp
-#ifndef LEGERE_CHECKPOINT_TENSOR_LAYOUT_HPP
-#define LEGERE_CHECKPOINT_TENSOR_LAYOUT_HPP
 // Where a tensor's elements lie in a file and how they are encoded: what every format's parser returns.
 
 #include <algorithm>
@@ -15371,23 +14889,21 @@ struct TensorLayout {
 
 /// The product of `shape`. Refuses a tensor that is past the limits above.
 inline std::int64_t count_elements(std::string_view name, std::span<const std::int64_t> shape) {
-  require(name.size() <= max_name_size, "the name of tensor ", Quoted{name}, " is longer than the limit of ",
-          max_name_size, " bytes");
-  require(shape.size() <= max_rank, "tensor ", Quoted{name}, " has more than ", max_rank, " dimensions");
+  require(name.size() <= max_name_size, "the name of tensor ", in_quotes(name),
+          " is longer than the limit of ", max_name_size, " bytes");
+  require(shape.size() <= max_rank, "tensor ", in_quotes(name), " has more than ", max_rank, " dimensions");
   std::int64_t product = 1;  // Leaves zeros out, so that an empty tensor's other sizes are bounded too.
   for (const std::int64_t size : shape) {
-    require(size >= 0 && size <= max_elements / product, "tensor ", Quoted{name}, " has an impossible shape");
+    require(size >= 0 && size <= max_elements / product, "tensor ", in_quotes(name),
+            " has an impossible shape");
     product *= std::max<std::int64_t>(size, 1);
   }
   return std::ranges::count(shape, 0) > 0 ? 0 : product;
 }
 
 }  // namespace legere::detail::weight_files
-#endif  // LEGERE_CHECKPOINT_TENSOR_LAYOUT_HPP
 
 // ==== legere/checkpoint/safetensors_reader.hpp
-#ifndef LEGERE_CHECKPOINT_SAFETENSORS_READER_HPP
-#define LEGERE_CHECKPOINT_SAFETENSORS_READER_HPP
 // The safetensors format: a 64-bit length, that many bytes of JSON, then the data.
 //
 // The JSON maps each name to {dtype, shape, data_offsets: [begin, end]}. Offsets count from the start of the
@@ -15409,7 +14925,7 @@ inline constexpr std::string_view metadata_key = "__metadata__";
 
 inline std::vector<std::int64_t> whole_numbers(std::string_view name, const Json& list) {
   require(list.is_array() && std::ranges::all_of(list, &Json::is_number_unsigned),
-          "the shape and offsets of tensor ", Quoted{name}, " must be lists of whole numbers");
+          "the shape and offsets of tensor ", in_quotes(name), " must be lists of whole numbers");
   return list.get<std::vector<std::int64_t>>();
 }
 
@@ -15418,13 +14934,13 @@ inline TensorLayout safetensors_entry(const std::string& name, const Json& entry
   TensorLayout tensor{.name = name,
                       .type = find_element_type(&ElementType::name, type_name),
                       .shape = whole_numbers(name, entry.at("shape"))};
-  require(tensor.type != nullptr, "tensor ", Quoted{name}, " has the unknown type ", Quoted{type_name});
+  require(tensor.type != nullptr, "tensor ", in_quotes(name), " has the unknown type ", in_quotes(type_name));
   const std::int64_t bits = count_elements(name, tensor.shape) * tensor.type->bits;
   const std::vector<std::int64_t> range = whole_numbers(name, entry.at("data_offsets"));
   require(range.size() == 2 && range[0] >= 0 && range[0] <= range[1] && bits % 8 == 0 &&
               range[1] - range[0] == bits / 8,
-          "the offsets of tensor ", Quoted{name}, " do not fit its shape and type");
-  require(range[1] <= std::ssize(data), "cut short: tensor ", Quoted{name}, " ends at byte ", range[1],
+          "the offsets of tensor ", in_quotes(name), " do not fit its shape and type");
+  require(range[1] <= std::ssize(data), "cut short: tensor ", in_quotes(name), " ends at byte ", range[1],
           " of the data, but there are ", data.size());
   tensor.bytes = data.substr(static_cast<std::size_t>(range[0]), static_cast<std::size_t>(bits / 8));
   return tensor;
@@ -15467,7 +14983,7 @@ inline std::vector<TensorLayout> parse_safetensors(std::string_view file) {
   });
   std::size_t covered = 0;
   for (const TensorLayout& tensor : tensors) {
-    require(tensor.bytes.data() == data.data() + covered, "tensor ", Quoted{tensor.name},
+    require(tensor.bytes.data() == data.data() + covered, "tensor ", in_quotes(tensor.name),
             " overlaps another or follows a gap");
     covered += tensor.bytes.size();
   }
@@ -15476,11 +14992,8 @@ inline std::vector<TensorLayout> parse_safetensors(std::string_view file) {
 }
 
 }  // namespace legere::detail::weight_files
-#endif  // LEGERE_CHECKPOINT_SAFETENSORS_READER_HPP
 
 // ==== legere/checkpoint/stored_tensor.hpp
-#ifndef LEGERE_CHECKPOINT_STORED_TENSOR_HPP
-#define LEGERE_CHECKPOINT_STORED_TENSOR_HPP
 // One tensor of a mapped checkpoint file, read as fp32 in row-major order whatever its type and strides.
 
 #include <algorithm>
@@ -15510,7 +15023,7 @@ class StoredTensor {
 
   /// Fills `out` with the elements from `first_element` on, counted in row-major order.
   void read(std::int64_t first_element, std::span<float> out) const {
-    const detail::weight_files::Quoted name{layout_.name};
+    const std::string name = detail::in_quotes(layout_.name);
     require(is_floating(), file_->path().native(), ": tensor ", name, " holds ", layout_.type->name,
             ", but only F32, F16, BF16 and F64 can be read");
     require(first_element >= 0 && std::ssize(out) <= size_ - first_element, file_->path().native(),
@@ -15553,11 +15066,8 @@ class StoredTensor {
 };
 
 }  // namespace legere
-#endif  // LEGERE_CHECKPOINT_STORED_TENSOR_HPP
 
 // ==== legere/checkpoint/mapped_zip.hpp
-#ifndef LEGERE_CHECKPOINT_MAPPED_ZIP_HPP
-#define LEGERE_CHECKPOINT_MAPPED_ZIP_HPP
 // The uncompressed entries of a zip archive in memory, as views of it rather than copies.
 //
 // libzip reads the directory and the headers, but has no call that tells where an entry's data start. So it
@@ -15599,15 +15109,16 @@ class MappedZip {
 
   std::string_view entry(const std::string& name) {
     zip_stat_t status;
-    require(zip_stat(archive_.get(), name.c_str(), 0, &status) == 0, "the zip archive lacks ", Quoted{name});
-    require(status.comp_method == ZIP_CM_STORE, "the zip entry ", Quoted{name},
+    require(zip_stat(archive_.get(), name.c_str(), 0, &status) == 0, "the zip archive lacks ",
+            in_quotes(name));
+    require(status.comp_method == ZIP_CM_STORE, "the zip entry ", in_quotes(name),
             " is compressed, which torch.save never does");
     if (status.size == 0) return {};
     const std::unique_ptr<zip_file_t, Close> file(zip_fopen_index(archive_.get(), status.index, 0));
     first_byte_position_ = bytes_.size();
     require(file && zip_fread(file.get(), &first_byte_, 1) == 1 &&
                 status.size <= bytes_.size() - first_byte_position_,
-            "cut short or corrupt: cannot read the zip entry ", Quoted{name});
+            "cut short or corrupt: cannot read the zip entry ", in_quotes(name));
     return bytes_.substr(first_byte_position_, status.size);
   }
 
@@ -15664,11 +15175,8 @@ class MappedZip {
 };
 
 }  // namespace legere::detail::weight_files
-#endif  // LEGERE_CHECKPOINT_MAPPED_ZIP_HPP
 
 // ==== legere/checkpoint/pickle.hpp
-#ifndef LEGERE_CHECKPOINT_PICKLE_HPP
-#define LEGERE_CHECKPOINT_PICKLE_HPP
 // Python's pickle format, read as plain data. Nothing is imported or called: a global is only a name, and a
 // call only a record of that name and its arguments. It covers what torch.save writes for a state dict.
 
@@ -15866,8 +15374,8 @@ class Pickle {
   }
 
   void push_global(std::string_view module, std::string_view name) {
-    require(accept_(module, name), "not a plain state dict: the pickle asks for ", Quoted{name},
-            " of module ", Quoted{module}, ", and legere runs no code from a checkpoint");
+    require(accept_(module, name), "not a plain state dict: the pickle asks for ", in_quotes(name),
+            " of module ", in_quotes(module), ", and legere runs no code from a checkpoint");
     push({Kind::global, 0, name});
   }
 
@@ -15912,11 +15420,8 @@ class Pickle {
 };
 
 }  // namespace legere::detail::weight_files
-#endif  // LEGERE_CHECKPOINT_PICKLE_HPP
 
 // ==== legere/checkpoint/torch_reader.hpp
-#ifndef LEGERE_CHECKPOINT_TORCH_READER_HPP
-#define LEGERE_CHECKPOINT_TORCH_READER_HPP
 // The two formats of torch.save. Both hold a pickled state dict whose tensors are strided views of storages.
 //
 //   zip (PyTorch 1.6 on)  <folder>/data.pkl, and <folder>/data/<key> for each storage
@@ -15976,7 +15481,7 @@ class StateDict {
 
   std::vector<TensorLayout> layouts() const {
     for (const auto& [key, storage] : storages_) {
-      require(storage.bytes.size() == storage.size_of(storage.count), "corrupt: storage ", Quoted{key},
+      require(storage.bytes.size() == storage.size_of(storage.count), "corrupt: storage ", in_quotes(key),
               " has ", storage.bytes.size(), " bytes instead of ", storage.size_of(storage.count));
     }
     std::vector<TensorLayout> tensors;
@@ -16016,9 +15521,9 @@ class StateDict {
                           size_in(id.at(4))};
     require(id.at(0).text == "storage" && storage.type != nullptr && key.size() <= max_name_size &&
                 (id.items.size() == 5 || (id.items.size() == 6 && id.at(5).kind == Kind::none)),
-            "storage ", Quoted{key}, " is of a kind that legere cannot read");
+            "storage ", in_quotes(key), " is of a kind that legere cannot read");
     const Storage& known = storages_.try_emplace(key, storage).first->second;
-    require(known.type == storage.type && known.count == storage.count, "corrupt: storage ", Quoted{key},
+    require(known.type == storage.type && known.count == storage.count, "corrupt: storage ", in_quotes(key),
             " is described in two ways");
     return known;
   }
@@ -16030,14 +15535,15 @@ class StateDict {
             " tensors");
     const PickleValue& tensor =
         call.at(0).text == "_rebuild_parameter" ? call.at(1).at(0).as(Kind::call) : call;
-    require(tensor.at(0).text.starts_with("_rebuild_tensor"), Quoted{name}, " is not a tensor");
+    require(tensor.at(0).text.starts_with("_rebuild_tensor"), in_quotes(name), " is not a tensor");
     const PickleValue& arguments = tensor.at(1);
     const Storage& storage = add_storage(arguments.at(0));
     const std::int64_t offset = size_in(arguments.at(1));
     const std::vector<std::int64_t> shape = sizes_in(arguments.at(2));
     std::vector<std::int64_t> strides = sizes_in(arguments.at(3));
     const std::int64_t size = count_elements(name, shape);
-    require(strides.size() == shape.size(), "tensor ", Quoted{name}, " does not have a stride per dimension");
+    require(strides.size() == shape.size(), "tensor ", in_quotes(name),
+            " does not have a stride per dimension");
 
     std::int64_t extent = 0;
     if (size > 0) {
@@ -16049,9 +15555,9 @@ class StateDict {
         // Capping the stride keeps the product from overflowing, and still fails the check below.
         extent += (shape[axis] - 1) * std::min(strides[axis], max_elements / (shape[axis] - 1) + 1);
       }
-      require(offset + extent <= storage.count, "tensor ", Quoted{name}, " reaches past its storage");
-      require(size <= std::max(extent, max_expanded_elements), "tensor ", Quoted{name}, " expands ", extent,
-              " stored elements to more than the limit of ", max_expanded_elements);
+      require(offset + extent <= storage.count, "tensor ", in_quotes(name), " reaches past its storage");
+      require(size <= std::max(extent, max_expanded_elements), "tensor ", in_quotes(name), " expands ",
+              extent, " stored elements to more than the limit of ", max_expanded_elements);
       if (contiguous) strides.clear();
     }
     views_.push_back(
@@ -16092,10 +15598,10 @@ inline std::vector<TensorLayout> parse_torch_legacy(std::string_view file) {
   for (const PickleValue* key : keys.root().as(Kind::list).items) {
     // Only the state dict tells the size of a storage's elements, so an unknown one cannot be stepped over.
     const auto found = dict.storages().find(key->as(Kind::text).text);
-    require(found != dict.storages().end(), "not a plain state dict: storage ", Quoted{key->text},
+    require(found != dict.storages().end(), "not a plain state dict: storage ", in_quotes(key->text),
             " belongs to no tensor at its top level");
     StateDict::Storage& storage = found->second;
-    require(in.number<std::int64_t>() == storage.count, "corrupt: storage ", Quoted{key->text},
+    require(in.number<std::int64_t>() == storage.count, "corrupt: storage ", in_quotes(key->text),
             " has the wrong size");
     storage.bytes = in.take(storage.size_of(storage.count));
   }
@@ -16107,11 +15613,8 @@ inline std::vector<TensorLayout> parse_torch(std::string_view file) {
 }
 
 }  // namespace legere::detail::weight_files
-#endif  // LEGERE_CHECKPOINT_TORCH_READER_HPP
 
 // ==== legere/checkpoint/weight_index.hpp
-#ifndef LEGERE_CHECKPOINT_WEIGHT_INDEX_HPP
-#define LEGERE_CHECKPOINT_WEIGHT_INDEX_HPP
 // Which files of a checkpoint hold its weights: one file, or the shards that an index names.
 
 #include <array>
@@ -16156,17 +15659,14 @@ inline std::map<std::string, std::vector<std::string>> read_index(const std::fil
   for (const auto& [shard, tensors] : shards) {
     require(!shard.empty() && shard != "." && shard != ".." &&
                 shard.find_first_of(forbidden) == std::string::npos,
-            path.string(), ": the shard ", Quoted{shard}, " is not a file beside the index");
+            path.string(), ": the shard ", in_quotes(shard), " is not a file beside the index");
   }
   return shards;
 }
 
 }  // namespace legere::detail::weight_files
-#endif  // LEGERE_CHECKPOINT_WEIGHT_INDEX_HPP
 
 // ==== legere/checkpoint/weights.hpp
-#ifndef LEGERE_CHECKPOINT_WEIGHTS_HPP
-#define LEGERE_CHECKPOINT_WEIGHTS_HPP
 // The tensors of a checkpoint folder, by name. Opening checks the files' structure and reads no tensor.
 
 #include <algorithm>
@@ -16202,7 +15702,7 @@ inline TensorsByName read_weight_file(const std::filesystem::path& path) {
     for (TensorLayout& layout : parse(file->bytes())) {
       const std::string name = modern_name(layout.name);
       require(tensors.try_emplace(name, file, std::move(layout)).second, "two tensors are named ",
-              Quoted{name});
+              in_quotes(name));
     }
   } catch (const Error& error) {
     // The JSON parser quotes the last token, which may be the whole header.
@@ -16219,10 +15719,10 @@ inline TensorsByName read_shards(const std::filesystem::path& index) {
     TensorsByName in_shard = read_weight_file(path);
     for (const std::string& name : names) {
       auto tensor = in_shard.extract(modern_name(name));
-      require(!tensor.empty(), path.native(), ": lacks tensor ", Quoted{name},
+      require(!tensor.empty(), path.native(), ": lacks tensor ", in_quotes(name),
               ", which the index puts there");
       require(tensors.insert(std::move(tensor)).inserted, index.native(), ": two tensors are named ",
-              Quoted{modern_name(name)});
+              in_quotes(modern_name(name)));
     }
   }
   return tensors;
@@ -16284,11 +15784,8 @@ class Weights {
 };
 
 }  // namespace legere
-#endif  // LEGERE_CHECKPOINT_WEIGHTS_HPP
 
 // ==== legere/checkpoint/safetensors_writer.hpp
-#ifndef LEGERE_CHECKPOINT_SAFETENSORS_WRITER_HPP
-#define LEGERE_CHECKPOINT_SAFETENSORS_WRITER_HPP
 // Writing fp32 tensors as a safetensors file that transformers loads.
 
 #include <cstddef>
@@ -16315,7 +15812,7 @@ inline void write_safetensors(const std::filesystem::path& file, const std::vect
   std::vector<std::size_t> sizes;
   std::size_t begin = 0;
   for (const TensorToWrite& tensor : tensors) {
-    require(!entries.contains(tensor.name), file.string(), ": the name ", format::Quoted{tensor.name},
+    require(!entries.contains(tensor.name), file.string(), ": the name ", detail::in_quotes(tensor.name),
             " is used twice");
     sizes.push_back(static_cast<std::size_t>(format::count_elements(tensor.name, tensor.shape)));
     const std::size_t end = begin + sizes.back() * sizeof(float);
@@ -16342,11 +15839,8 @@ inline void write_safetensors(const std::filesystem::path& file, const std::vect
 }
 
 }  // namespace legere
-#endif  // LEGERE_CHECKPOINT_SAFETENSORS_WRITER_HPP
 
 // ==== legere/train/parameter_files.hpp
-#ifndef LEGERE_TRAIN_PARAMETER_FILES_HPP
-#define LEGERE_TRAIN_PARAMETER_FILES_HPP
 // A model's parameters to and from a weights file, under the names that a checkpoint gives them.
 
 #include <algorithm>
@@ -16402,11 +15896,8 @@ inline nn::ValueSource stored_parameters(const Weights& weights, const nn::Param
 }
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_PARAMETER_FILES_HPP
 
 // ==== legere/pipeline/binding.hpp
-#ifndef LEGERE_PIPELINE_BINDING_HPP
-#define LEGERE_PIPELINE_BINDING_HPP
 // Matching a model's parameters with a checkpoint's tensors, by name and shape.
 
 #include <algorithm>
@@ -16520,11 +16011,8 @@ class Binding {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_BINDING_HPP
 
 // ==== legere/checkpoint/hub_settings.hpp
-#ifndef LEGERE_CHECKPOINT_HUB_SETTINGS_HPP
-#define LEGERE_CHECKPOINT_HUB_SETTINGS_HPP
 // The environment variables that every Hugging Face client honours.
 
 #include <unistd.h>
@@ -16615,11 +16103,8 @@ struct Settings {
 };
 
 }  // namespace legere::detail::hub
-#endif  // LEGERE_CHECKPOINT_HUB_SETTINGS_HPP
 
 // ==== legere/checkpoint/hub_cache.hpp
-#ifndef LEGERE_CHECKPOINT_HUB_CACHE_HPP
-#define LEGERE_CHECKPOINT_HUB_CACHE_HPP
 // One repository's part of the hub cache, laid out as Python's huggingface_hub has it:
 //
 //   models--<owner>--<name>/refs/<revision>               the commit
@@ -16764,32 +16249,8 @@ class Unavailable : public Error {
 };
 
 }  // namespace legere::detail::hub
-#endif  // LEGERE_CHECKPOINT_HUB_CACHE_HPP
-
-// ==== legere/checkpoint/hub_client.hpp
-#ifndef LEGERE_CHECKPOINT_HUB_CLIENT_HPP
-#define LEGERE_CHECKPOINT_HUB_CLIENT_HPP
-// Fetching one repository's files from the hub into the cache.
-//
-// HEAD <endpoint>/<repository>/resolve/<revision>/<file> tells the commit and the file's etag and size; GET
-// of the same URL brings the content.
-
-#ifdef LEGERE_WITH_CURL
-
-#include <algorithm>
-#include <chrono>
-#include <cstdint>
-#include <filesystem>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <thread>
-#include <utility>
-#include <vector>
 
 // ==== legere/checkpoint/hub_blob.hpp
-#ifndef LEGERE_CHECKPOINT_HUB_BLOB_HPP
-#define LEGERE_CHECKPOINT_HUB_BLOB_HPP
 // A file on its way into the hub cache. One process at a time writes it, a later one continues where an
 // earlier one stopped, and it takes its name only once its size and hash are right.
 
@@ -16924,11 +16385,8 @@ class PartialBlob {
 };
 
 }  // namespace legere::detail::hub
-#endif  // LEGERE_CHECKPOINT_HUB_BLOB_HPP
 
 // ==== legere/checkpoint/hub_http.hpp
-#ifndef LEGERE_CHECKPOINT_HUB_HTTP_HPP
-#define LEGERE_CHECKPOINT_HUB_HTTP_HPP
 // HTTP for the hub client, over libcurl. Redirects are followed here, so that each hop is judged by itself:
 // the token goes only to the endpoint's own scheme, host and port.
 
@@ -17135,7 +16593,25 @@ class Http {
 }  // namespace legere::detail::hub
 
 #endif
-#endif  // LEGERE_CHECKPOINT_HUB_HTTP_HPP
+
+// ==== legere/checkpoint/hub_client.hpp
+// Fetching one repository's files from the hub into the cache.
+//
+// HEAD <endpoint>/<repository>/resolve/<revision>/<file> tells the commit and the file's etag and size; GET
+// of the same URL brings the content.
+
+#ifdef LEGERE_WITH_CURL
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
 
 namespace legere::detail::hub {
 
@@ -17338,11 +16814,8 @@ class Client {
 }  // namespace legere::detail::hub
 
 #endif
-#endif  // LEGERE_CHECKPOINT_HUB_CLIENT_HPP
 
 // ==== legere/checkpoint/hub.hpp
-#ifndef LEGERE_CHECKPOINT_HUB_HPP
-#define LEGERE_CHECKPOINT_HUB_HPP
 // From what a user calls a model, a folder or a hub id, to a folder that holds its files.
 
 #include <cstdint>
@@ -17443,11 +16916,8 @@ inline std::filesystem::path resolve_checkpoint(const std::string& folder_or_id,
 }
 
 }  // namespace legere
-#endif  // LEGERE_CHECKPOINT_HUB_HPP
 
 // ==== legere/pipeline/checkpoint.hpp
-#ifndef LEGERE_PIPELINE_CHECKPOINT_HPP
-#define LEGERE_PIPELINE_CHECKPOINT_HPP
 // A checkpoint folder, opened: its config, legere's own settings, its tokenizer and its mapped weights.
 
 #include <filesystem>
@@ -17481,11 +16951,8 @@ struct Checkpoint {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_CHECKPOINT_HPP
 
 // ==== legere/task/batch_logits.hpp
-#ifndef LEGERE_TASK_BATCH_LOGITS_HPP
-#define LEGERE_TASK_BATCH_LOGITS_HPP
 // A batch's logits on their way from the device, which may still be computing them, to the host.
 
 #include <algorithm>
@@ -17510,10 +16977,8 @@ class BatchLogits {
 
   /// Waits for the device.
   void fetch() {
-    const Tensor logits = on_device_.view;
-    values_.resize(logits.size());
-    log_sums_.resize(logits.rows);
-    device_->download(logits, host_tensor(values_).reshaped(logits.rows, logits.columns));
+    values_ = device_->downloaded(on_device_.view);
+    log_sums_.resize(on_device_.view.rows);
     require(std::ranges::all_of(values_, [](double value) { return std::isfinite(value); }),
             "the model's output is not finite: its weights are damaged, or training has diverged");
   }
@@ -17545,11 +17010,8 @@ class BatchLogits {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TASK_BATCH_LOGITS_HPP
 
 // ==== legere/task/packing.hpp
-#ifndef LEGERE_TASK_PACKING_HPP
-#define LEGERE_TASK_PACKING_HPP
 // Sequences laid end to end as one batch, and sent to the device in one piece.
 
 #include <algorithm>
@@ -17712,11 +17174,8 @@ class PackedBatch {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TASK_PACKING_HPP
 
 // ==== legere/task/runner.hpp
-#ifndef LEGERE_TASK_RUNNER_HPP
-#define LEGERE_TASK_RUNNER_HPP
 // Runs sequences through a model: forward for their logits, and backward for a loss on them.
 // A runner owns the activations' memory, so each thread has its own; the model and its values are shared.
 //
@@ -17865,11 +17324,8 @@ class Runner {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TASK_RUNNER_HPP
 
 // ==== legere/task/batch_queue.hpp
-#ifndef LEGERE_TASK_BATCH_QUEUE_HPP
-#define LEGERE_TASK_BATCH_QUEUE_HPP
 // Collects work until it fills the token budget, then runs it as one batch. Memory therefore depends on the
 // budget alone, however much is added. Readers are called in the order in which they were added.
 // A forward batch is read only when the next is full, so that the host prepares one while a GPU runs another.
@@ -17975,11 +17431,8 @@ class BatchQueue {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TASK_BATCH_QUEUE_HPP
 
 // ==== legere/task/training_set.hpp
-#ifndef LEGERE_TASK_TRAINING_SET_HPP
-#define LEGERE_TASK_TRAINING_SET_HPP
 // What a task hands to the training loop.
 
 #include <algorithm>
@@ -18040,11 +17493,8 @@ struct TrainingSet {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TASK_TRAINING_SET_HPP
 
 // ==== legere/train/learner.hpp
-#ifndef LEGERE_TRAIN_LEARNER_HPP
-#define LEGERE_TRAIN_LEARNER_HPP
 // A model's trainable values, and the gradient of a batch's loss with respect to them.
 
 #include <algorithm>
@@ -18165,11 +17615,8 @@ class Learner {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_LEARNER_HPP
 
 // ==== legere/pipeline/network.hpp
-#ifndef LEGERE_PIPELINE_NETWORK_HPP
-#define LEGERE_PIPELINE_NETWORK_HPP
 // A model with values on a device: what a pipeline holds, whatever its task and policies.
 // It is immutable and cheap to copy; training gives a new one.
 
@@ -18288,11 +17735,8 @@ class Network {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_NETWORK_HPP
 
 // ==== legere/pipeline/passages.hpp
-#ifndef LEGERE_PIPELINE_PASSAGES_HPP
-#define LEGERE_PIPELINE_PASSAGES_HPP
 // What is made of each passage, made once for all its questions, in whatever order they come.
 
 #include <memory>
@@ -18334,11 +17778,8 @@ class Passages {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_PASSAGES_HPP
 
 // ==== legere/pipeline/reading.hpp
-#ifndef LEGERE_PIPELINE_READING_HPP
-#define LEGERE_PIPELINE_READING_HPP
 // What the two tasks share: their options, their lengths, and the loop of prediction.
 
 #include <algorithm>
@@ -18474,11 +17915,8 @@ std::vector<Result> predict_each(const Network& network, std::span<const Example
 }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_READING_HPP
 
 // ==== legere/pipeline/cloze_reader.hpp
-#ifndef LEGERE_PIPELINE_CLOZE_READER_HPP
-#define LEGERE_PIPELINE_CLOZE_READER_HPP
 // From a cloze question to the sequences that the encoder reads, and from their logits to each option's
 // score.
 //
@@ -18681,11 +18119,8 @@ class ClozeReader {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_CLOZE_READER_HPP
 
 // ==== legere/pipeline/cloze_lessons.hpp
-#ifndef LEGERE_PIPELINE_CLOZE_LESSONS_HPP
-#define LEGERE_PIPELINE_CLOZE_LESSONS_HPP
 // Training samples for the cloze task. A lesson is a group of options that share one loss; or, where the
 // options share the passage, all of a question's groups, with the mean of their losses.
 
@@ -18743,7 +18178,7 @@ class ClozeLessons {
            TrainingSet& set) {
     const auto question = reader_->prepare(example, passages);
     const std::size_t gold = *example.label;
-    require(gold < example.options.size(), "example \"", example.id, "\": the label is ", gold,
+    require(gold < example.options.size(), "example ", detail::in_quotes(example.id), ": the label is ", gold,
             ", but there are ", example.options.size(), " options, counted from 0");
     const bool labels_each_view = reader_->windowing().policy().o2u.has_value();
     const std::vector<OptionGroup> all = reader_->head().samples(example.options.size(), gold);
@@ -18853,11 +18288,8 @@ class ClozeLessons {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_CLOZE_LESSONS_HPP
 
 // ==== legere/text/sentences.hpp
-#ifndef LEGERE_TEXT_SENTENCES_HPP
-#define LEGERE_TEXT_SENTENCES_HPP
 // Cutting a text into sentences, by its punctuation and line breaks. In doubt it cuts: an answer may cover
 // several sentences, but never part of one.
 
@@ -18921,11 +18353,8 @@ inline std::vector<TextRange> split_sentences(std::string_view text) {
 }
 
 }  // namespace legere
-#endif  // LEGERE_TEXT_SENTENCES_HPP
 
 // ==== legere/text/words.hpp
-#ifndef LEGERE_TEXT_WORDS_HPP
-#define LEGERE_TEXT_WORDS_HPP
 // Where an answer may begin or end without cutting a word or a character in two.
 
 #include <array>
@@ -18978,11 +18407,8 @@ inline bool is_word_boundary(std::string_view text, std::size_t byte) {
 }
 
 }  // namespace legere
-#endif  // LEGERE_TEXT_WORDS_HPP
 
 // ==== legere/pipeline/tokenized_passage.hpp
-#ifndef LEGERE_PIPELINE_TOKENIZED_PASSAGE_HPP
-#define LEGERE_PIPELINE_TOKENIZED_PASSAGE_HPP
 // A passage's tokens, and the text that a span of them stands for.
 
 #include <algorithm>
@@ -19095,11 +18521,8 @@ struct DocumentWindow {
 inline double no_answer_score(const Logits& logits) { return logits.row(0)[0] + logits.row(0)[1]; }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_TOKENIZED_PASSAGE_HPP
 
 // ==== legere/pipeline/survey.hpp
-#ifndef LEGERE_PIPELINE_SURVEY_HPP
-#define LEGERE_PIPELINE_SURVEY_HPP
 // How an example meets a pipeline's limits, found without running the model.
 
 #include <algorithm>
@@ -19194,11 +18617,8 @@ class AnswerReach {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_SURVEY_HPP
 
 // ==== legere/pipeline/cloze_task.hpp
-#ifndef LEGERE_PIPELINE_CLOZE_TASK_HPP
-#define LEGERE_PIPELINE_CLOZE_TASK_HPP
 // The cloze task, as the engine sees it: from examples to choices, scores or training samples.
 
 #include <algorithm>
@@ -19301,11 +18721,8 @@ class ClozeTask {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_CLOZE_TASK_HPP
 
 // ==== legere/pipeline/run_identity.hpp
-#ifndef LEGERE_PIPELINE_RUN_IDENTITY_HPP
-#define LEGERE_PIPELINE_RUN_IDENTITY_HPP
 // What makes a training run the same run: its settings by name, and fingerprints of its data and weights.
 // They guard against mistakes, not against forgery.
 
@@ -19397,11 +18814,8 @@ inline void add_policy(Json& identity, const std::string& axis, const std::strin
 }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_RUN_IDENTITY_HPP
 
 // ==== legere/train/memory_plan.hpp
-#ifndef LEGERE_TRAIN_MEMORY_PLAN_HPP
-#define LEGERE_TRAIN_MEMORY_PLAN_HPP
 // Choosing the micro-batches that let a run fit in memory, or refusing it before anything is allocated.
 
 #include <algorithm>
@@ -19480,11 +18894,8 @@ class MemoryPlan {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_MEMORY_PLAN_HPP
 
 // ==== legere/train/report.hpp
-#ifndef LEGERE_TRAIN_REPORT_HPP
-#define LEGERE_TRAIN_REPORT_HPP
 // What a training run tells its caller: before the first step, on the way, and at the end.
 
 #include <optional>
@@ -19531,11 +18942,8 @@ struct FitReport {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_REPORT_HPP
 
 // ==== legere/train/options.hpp
-#ifndef LEGERE_TRAIN_OPTIONS_HPP
-#define LEGERE_TRAIN_OPTIONS_HPP
 // What a user asks of a training run.
 
 #include <array>
@@ -19628,11 +19036,8 @@ struct FitOptions {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_OPTIONS_HPP
 
 // ==== legere/train/schedule.hpp
-#ifndef LEGERE_TRAIN_SCHEDULE_HPP
-#define LEGERE_TRAIN_SCHEDULE_HPP
 // The learning rate: linear from 0 to the peak over the warm-up, then linear towards 0, as in transformers.
 
 namespace legere {
@@ -19646,11 +19051,8 @@ constexpr double warm_up_then_decay(Index done, Index total, double warm_up_shar
 }
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_SCHEDULE_HPP
 
 // ==== legere/train/stage.hpp
-#ifndef LEGERE_TRAIN_STAGE_HPP
-#define LEGERE_TRAIN_STAGE_HPP
 // A stretch of training with one optimizer and one schedule. An ordinary run is one stage, and O2U has three.
 // All of a step follows from its number, which is why a run can resume from any.
 
@@ -19704,19 +19106,16 @@ inline Stage fitting(std::string name, std::vector<bool> uses, const AnyOptimize
 }
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_STAGE_HPP
 
 // ==== legere/train/o2u.hpp
-#ifndef LEGERE_TRAIN_O2U_HPP
-#define LEGERE_TRAIN_O2U_HPP
 // O2U (Huang et al. 2019), as Wang et al. 2021 use it in section 3.2, to find mislabelled samples.
 //
 // After an ordinary fit, the learning rate is cycled, so that the model swings between overfitting and
 // underfitting. It forgets a wrong label first, so such a sample gathers the most loss. The worst are
 // dropped, and training starts again from the pretrained values.
 //
-//     r(e) = (1 - s) r_max + s r_min,    s = (1 + e mod c) / c          S_i = Σ_e (loss_i(e) - mean_j
-//     loss_j(e))
+//     r(e) = (1 - s) r_max + s r_min,    s = (1 + e mod c) / c
+//     S_i = Σ_e (loss_i(e) - mean_j loss_j(e))
 
 #include <algorithm>
 #include <cmath>
@@ -19790,11 +19189,8 @@ inline Denoised denoise(std::span<const SampleOrigin> origins, const std::vector
 }
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_O2U_HPP
 
 // ==== legere/train/run_state.hpp
-#ifndef LEGERE_TRAIN_RUN_STATE_HPP
-#define LEGERE_TRAIN_RUN_STATE_HPP
 // Where a run stands between two steps. With the weights and the optimizer's moments, this is all that it
 // needs to go on: the order of the data and dropout follow from the seed, and RecAdam's anchor is the
 // starting model.
@@ -19862,11 +19258,8 @@ struct RunState {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_RUN_STATE_HPP
 
 // ==== legere/train/course.hpp
-#ifndef LEGERE_TRAIN_COURSE_HPP
-#define LEGERE_TRAIN_COURSE_HPP
 // What a run is to learn from, and the stages that this gives.
 
 #include <functional>
@@ -19927,11 +19320,8 @@ struct Course {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_COURSE_HPP
 
 // ==== legere/train/run_folder.hpp
-#ifndef LEGERE_TRAIN_RUN_FOLDER_HPP
-#define LEGERE_TRAIN_RUN_FOLDER_HPP
 // The folder of a training run. All that is not the finished model lies in one folder within it:
 //
 //     legere-run/run.json        what the run is, and its last whole save
@@ -20121,12 +19511,9 @@ class RunFolder {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_RUN_FOLDER_HPP
 
 // ==== legere/train/updater.hpp
-#ifndef LEGERE_TRAIN_UPDATER_HPP
-#define LEGERE_TRAIN_UPDATER_HPP
-// One optimizer step over the flat buffers: clipping by the global norm, then the fused update.
+// One optimizer step over the flat buffers: clipping by the global norm, then the update.
 
 #include <algorithm>
 #include <array>
@@ -20162,7 +19549,44 @@ class Updater {
     require(std::isfinite(norm), "the gradient is not finite at step ", update.step,
             "; try a lower learning rate");
     const double scale = clip_norm_ > 0 ? std::min(1.0, clip_norm_ / (norm + 1e-6)) : 1.0;
+    optimizer_.coefficients ? update_fused(update, scale) : update_on_host(update, scale);
+    return norm;
+  }
 
+ private:
+  Update of_parameter(Update update, nn::ParameterId id) const {
+    update.decays = !learner_->table()[id].is_vector();
+    update.pretrained = !learner_->is_new(id);
+    return update;
+  }
+
+  void update_on_host(const Update& update, double scale) const {
+    const nn::TrainableParameters& parameters = learner_->parameters();
+    const Device& device = learner_->device();
+    for (const auto& slot : parameters.slots()) {
+      const auto part = [&](Tensor flat) {
+        return flat.column_range(slot.first, learner_->table()[slot.id].size());
+      };
+      const auto fetch = [&](Tensor flat) {
+        return flat ? device.downloaded(part(flat)) : std::vector<double>();
+      };
+      std::vector<double> values = fetch(parameters.values());
+      std::vector<double> gradients = fetch(parameters.gradients());
+      std::vector<double> first = fetch(first_moments_.view);
+      std::vector<double> second = fetch(second_moments_.view);
+      for (double& gradient : gradients) gradient *= scale;
+      optimizer_.apply(of_parameter(update, slot.id),
+                       {values, gradients, first, second, fetch(anchors_.view)});
+      device.upload(host_tensor(values), part(parameters.values()));
+      device.upload(host_tensor(first), part(first_moments_.view));
+      device.upload(host_tensor(second), part(second_moments_.view));
+    }
+    device.zero(parameters.gradients());
+    if (parameters.rounded()) device.copy(parameters.values(), parameters.rounded());
+  }
+
+  void update_fused(const Update& update, double scale) const {
+    const nn::TrainableParameters& parameters = learner_->parameters();
     for (const Run& run : runs(update)) {
       const auto part = [&](Tensor flat) { return flat ? flat.column_range(run.first, run.size) : flat; };
       learner_->device().adam({.coefficients = run.coefficients,
@@ -20174,10 +19598,8 @@ class Updater {
                                .rounded = part(parameters.rounded()),
                                .anchors = part(anchors_.view)});
     }
-    return norm;
   }
 
- private:
   /// Neighbouring parameters with equal coefficients. There are rarely more than four runs.
   struct Run {
     AdamCoefficients coefficients;
@@ -20185,12 +19607,10 @@ class Updater {
     Index size;
   };
 
-  std::vector<Run> runs(Update update) const {
+  std::vector<Run> runs(const Update& update) const {
     std::vector<Run> merged;
     for (const auto& slot : learner_->parameters().slots()) {
-      update.decays = !learner_->table()[slot.id].is_vector();
-      update.pretrained = !learner_->is_new(slot.id);
-      const AdamCoefficients coefficients = optimizer_.coefficients(update);
+      const AdamCoefficients coefficients = optimizer_.coefficients(of_parameter(update, slot.id));
       require(coefficients.pull == 0 || optimizer_.anchored, optimizer_.name,
               " pulls, so it must be anchored");
       if (merged.empty() || merged.back().coefficients != coefficients)
@@ -20207,11 +19627,8 @@ class Updater {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_UPDATER_HPP
 
 // ==== legere/train/saver.hpp
-#ifndef LEGERE_TRAIN_SAVER_HPP
-#define LEGERE_TRAIN_SAVER_HPP
 // What a run puts aside: its whole state from time to time, and the best model so far. Without a folder there
 // are no saves, and the best model stays in memory.
 
@@ -20314,11 +19731,8 @@ class Saver {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_SAVER_HPP
 
 // ==== legere/train/estimate.hpp
-#ifndef LEGERE_TRAIN_ESTIMATE_HPP
-#define LEGERE_TRAIN_ESTIMATE_HPP
 // How long a run will take, from a trial on a few samples.
 
 #include <algorithm>
@@ -20365,11 +19779,8 @@ inline void estimate_time(FitPlan& plan, Learner& learner, const Course& course,
 }
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_ESTIMATE_HPP
 
 // ==== legere/train/chance.hpp
-#ifndef LEGERE_TRAIN_CHANCE_HPP
-#define LEGERE_TRAIN_CHANCE_HPP
 // Noticing a run that does not learn: its loss stays that of a model that ignores its input.
 
 #include <algorithm>
@@ -20410,11 +19821,8 @@ class ChanceWatch {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_CHANCE_HPP
 
 // ==== legere/train/loop.hpp
-#ifndef LEGERE_TRAIN_LOOP_HPP
-#define LEGERE_TRAIN_LOOP_HPP
 // The training loop: stages of shuffled epochs of batches, one update each.
 //
 // Each rank takes a share of a batch, and one sum of the flat gradient gives all of them the same update. The
@@ -20605,11 +20013,8 @@ class Trainer {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_LOOP_HPP
 
 // ==== legere/pipeline/fit.hpp
-#ifndef LEGERE_PIPELINE_FIT_HPP
-#define LEGERE_PIPELINE_FIT_HPP
 // One call of `fit`, around the loop: planning its memory, opening its folder, and leaving the model there.
 
 #include <algorithm>
@@ -20656,6 +20061,7 @@ inline Json whole_identity(const Network& start, const FitJob& job, const FitOpt
 /// At its strongest pull: the peak rate, at the start of a long run. It refuses bad settings here too, before
 /// anything is written.
 inline void check_optimizer(const AnyOptimizer& optimizer, const FitOptions& options) {
+  if (!optimizer.coefficients) return;
   const double rate = options.learning_rate;
   const double pull =
       optimizer.coefficients({.total_steps = 1'000'000, .learning_rate = rate, .peak_learning_rate = rate})
@@ -20756,11 +20162,8 @@ inline Fitted fit_network(const Network& start, const FitJob& job, const FitOpti
 }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_FIT_HPP
 
 // ==== legere/pipeline/save.hpp
-#ifndef LEGERE_PIPELINE_SAVE_HPP
-#define LEGERE_PIPELINE_SAVE_HPP
 // Writing a model as a checkpoint folder that legere and transformers both load.
 
 #include <filesystem>
@@ -20864,11 +20267,8 @@ inline void save_checkpoint(const Network& network, const AnyHead& head, Json se
 }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_SAVE_HPP
 
 // ==== legere/pipeline/sharding.hpp
-#ifndef LEGERE_PIPELINE_SHARDING_HPP
-#define LEGERE_PIPELINE_SHARDING_HPP
 // Prediction over several ranks: each takes a share of the examples, and all get every result.
 
 #include <span>
@@ -20899,11 +20299,8 @@ auto predict_in_shares(const TaskType& task, const Network& network,
 }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_SHARDING_HPP
 
 // ==== legere/task/calibration.hpp
-#ifndef LEGERE_TASK_CALIBRATION_HPP
-#define LEGERE_TASK_CALIBRATION_HPP
 // From a question's raw span scores to confidences, and to the decision to abstain.
 //
 //     confidence = ceiling * softmax(scores / temperature)
@@ -20974,11 +20371,8 @@ struct Calibration {
 };
 
 }  // namespace legere
-#endif  // LEGERE_TASK_CALIBRATION_HPP
 
 // ==== legere/pipeline/calibrate.hpp
-#ifndef LEGERE_PIPELINE_CALIBRATE_HPP
-#define LEGERE_PIPELINE_CALIBRATE_HPP
 // Fitting a Calibration to a model's answers on labelled questions: first the threshold, for the best F1, and
 // then the temperature and the ceiling, so that a confidence is the chance of an exact match.
 
@@ -21084,11 +20478,8 @@ inline Calibration fit_calibration(std::span<const SpanExample> examples, std::s
 }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_CALIBRATE_HPP
 
 // ==== legere/pipeline/span_decoder.hpp
-#ifndef LEGERE_PIPELINE_SPAN_DECODER_HPP
-#define LEGERE_PIPELINE_SPAN_DECODER_HPP
 // The one span decoder, for evaluation in training, the library and the program.
 //
 // It is exact: of all spans from s to e that lie in one window, are at most the longest allowed and start and
@@ -21211,11 +20602,8 @@ class SpanDecoder {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_SPAN_DECODER_HPP
 
 // ==== legere/pipeline/span_reader.hpp
-#ifndef LEGERE_PIPELINE_SPAN_READER_HPP
-#define LEGERE_PIPELINE_SPAN_READER_HPP
 // From a span question to the sequences that the encoder reads: a window of one document in each.
 
 #include <memory>
@@ -21292,11 +20680,8 @@ class SpanReader {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_SPAN_READER_HPP
 
 // ==== legere/pipeline/span_lessons.hpp
-#ifndef LEGERE_PIPELINE_SPAN_LESSONS_HPP
-#define LEGERE_PIPELINE_SPAN_LESSONS_HPP
 // Training samples for the span task. A lesson is the windows that share one softmax: a single window, or all
 // of a question's.
 //
@@ -21461,11 +20846,8 @@ class SpanLessons {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_SPAN_LESSONS_HPP
 
 // ==== legere/pipeline/span_task.hpp
-#ifndef LEGERE_PIPELINE_SPAN_TASK_HPP
-#define LEGERE_PIPELINE_SPAN_TASK_HPP
 // The span task, as the engine sees it: from examples to answers, scores or training samples.
 
 #include <algorithm>
@@ -21642,11 +21024,8 @@ class SpanTask {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_SPAN_TASK_HPP
 
 // ==== legere/train/gradient_check.hpp
-#ifndef LEGERE_TRAIN_GRADIENT_CHECK_HPP
-#define LEGERE_TRAIN_GRADIENT_CHECK_HPP
 // Looking at gradients, and checking them against finite differences: the test for a new head or loss.
 
 #include <algorithm>
@@ -21676,12 +21055,6 @@ inline double whole_loss(Learner& learner, const TrainingSet& set, const std::op
   return weight * learner.accumulate(set, set.all_numbers(), weight, noise).sum();
 }
 
-inline std::vector<double> download(const Device& device, Tensor tensor) {
-  std::vector<double> values(tensor.size());
-  device.download(tensor, host_tensor(values).reshaped(tensor.rows, tensor.columns));
-  return values;
-}
-
 /// The elements of one of a parameter's named parts.
 inline Tensor part_of(Tensor whole, const nn::Parameter& parameter, std::size_t part) {
   return whole.reshaped(1, whole.size())
@@ -21698,7 +21071,7 @@ inline Gradients compute_gradients(Learner& learner, const TrainingSet& set,
     const nn::Parameter& parameter = learner.table()[id];
     for (std::size_t part = 0; part < parameter.names.size(); ++part) {
       const Tensor gradient = detail::part_of(learner.parameters().views()[id].gradient, parameter, part);
-      result.by_name[parameter.names[part]] = detail::download(learner.device(), gradient);
+      result.by_name[parameter.names[part]] = learner.device().downloaded(gradient);
     }
   }
   return result;
@@ -21719,7 +21092,7 @@ inline GradientCheck check_gradients(Learner& learner, const TrainingSet& set, R
     const nn::Parameter& parameter = learner.table()[id];
     for (std::size_t part = 0; part < parameter.names.size(); ++part) {
       const Tensor value = detail::part_of(learner.parameters().views()[id].value, parameter, part);
-      const std::vector<double> start = detail::download(device, value);
+      const std::vector<double> start = device.downloaded(value);
       std::vector<double> direction(start.size());
       for (std::size_t i = 0; i < start.size(); ++i) direction[i] = key[1][id][part][i].normal();
 
@@ -21743,11 +21116,8 @@ inline GradientCheck check_gradients(Learner& learner, const TrainingSet& set, R
 }
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_GRADIENT_CHECK_HPP
 
 // ==== legere/pipeline/engine.hpp
-#ifndef LEGERE_PIPELINE_ENGINE_HPP
-#define LEGERE_PIPELINE_ENGINE_HPP
 // Predicting, training and saving, over erased policies. Policies are called once for each sample or step,
 // where an indirect call costs nothing, so this is compiled once for each task and not for each pipeline.
 // The long members are defined outside the class, which lets a build compile them just once.
@@ -22054,11 +21424,8 @@ extern template class Engine<SpanTask>;
 #endif
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_ENGINE_HPP
 
 // ==== legere/pipeline/pipeline.hpp
-#ifndef LEGERE_PIPELINE_PIPELINE_HPP
-#define LEGERE_PIPELINE_PIPELINE_HPP
 // Composing policies into a type: Pipeline<Electra<Large>, Discriminator, Truncate>.
 
 #include <filesystem>
@@ -22110,7 +21477,8 @@ struct Compose {
   static_assert(
       count_on_axis<Policies...>(Axis::none) == 0,
       "Each argument of a pipeline must be an encoder, head, loss, optimizer, long-input policy or backend.");
-  static_assert(((count_on_axis<Policies...>(axis_of<Policies>) == 1) && ...),
+  static_assert(((axis_of<Policies> == Axis::none || count_on_axis<Policies...>(axis_of<Policies>) == 1) &&
+                 ...),
                 "A pipeline takes at most one policy on each axis.");
 
   using NewEncoder = OnAxis<Axis::encoder, E, Policies...>;
@@ -22196,11 +21564,8 @@ using Pipeline = typename detail::Compose<void, void, DefaultLoss<void>, Default
                                           DefaultLongInput<void>, DefaultBackend, Policies...>::Type;
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_PIPELINE_HPP
 
 // ==== legere/pipeline/by_name.hpp
-#ifndef LEGERE_PIPELINE_BY_NAME_HPP
-#define LEGERE_PIPELINE_BY_NAME_HPP
 // The built-in policies by their names, and the pipelines over erased policies that hold them: for programs
 // that learn only at run time what they are to do.
 
@@ -22286,11 +21651,8 @@ inline AnyClozeHead own_cloze_head(const Checkpoint& checkpoint) {
 }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_BY_NAME_HPP
 
 // ==== legere/pipeline/combine.hpp
-#ifndef LEGERE_PIPELINE_COMBINE_HPP
-#define LEGERE_PIPELINE_COMBINE_HPP
 // An ensemble's result from its members' results for one example. The members' order never matters, and
 // copies of one member give that member's result.
 
@@ -22480,11 +21842,8 @@ inline std::vector<std::size_t> best_members(std::span<const double> scores, std
 }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_COMBINE_HPP
 
 // ==== legere/pipeline/ensemble.hpp
-#ifndef LEGERE_PIPELINE_ENSEMBLE_HPP
-#define LEGERE_PIPELINE_ENSEMBLE_HPP
 // Pipelines of one task, whatever their other policies, answering as one.
 //
 //     const Ensemble readers(Pipeline<Roberta<>, Span>::load("a"), Pipeline<Albert<>, Span>::load("b"));
@@ -22591,11 +21950,8 @@ class Ensemble {
 };
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_ENSEMBLE_HPP
 
 // ==== legere/pipeline/prediction_files.hpp
-#ifndef LEGERE_PIPELINE_PREDICTION_FILES_HPP
-#define LEGERE_PIPELINE_PREDICTION_FILES_HPP
 // Results as files: legere's own lines, which can be read back whole, and the three tasks' submissions.
 
 #include <algorithm>
@@ -22776,11 +22132,8 @@ inline std::vector<Answer> read_predictions(std::span<const SpanExample> example
 }
 
 }  // namespace legere
-#endif  // LEGERE_PIPELINE_PREDICTION_FILES_HPP
 
 // ==== legere/report/markup.hpp
-#ifndef LEGERE_REPORT_MARKUP_HPP
-#define LEGERE_REPORT_MARKUP_HPP
 // Numbers as text, and users' text made to stay text: on a terminal, in a page and in a spreadsheet.
 
 #include <iomanip>
@@ -22826,11 +22179,8 @@ inline std::string in_csv(std::string_view text) {
 }
 
 }  // namespace legere::markup
-#endif  // LEGERE_REPORT_MARKUP_HPP
 
 // ==== legere/report/chart.hpp
-#ifndef LEGERE_REPORT_CHART_HPP
-#define LEGERE_REPORT_CHART_HPP
 // A line chart as SVG, for a page or a file of its own.
 
 #include <algorithm>
@@ -22943,11 +22293,8 @@ struct Chart {
 };
 
 }  // namespace legere
-#endif  // LEGERE_REPORT_CHART_HPP
 
 // ==== legere/report/curves.hpp
-#ifndef LEGERE_REPORT_CURVES_HPP
-#define LEGERE_REPORT_CURVES_HPP
 // A report's charts: of a run's log, and of how far confidence can be trusted.
 
 #include <algorithm>
@@ -23018,11 +22365,8 @@ inline Chart precision_against_coverage(std::span<const double> confidences, std
 }
 
 }  // namespace legere::reporting
-#endif  // LEGERE_REPORT_CURVES_HPP
 
 // ==== legere/report/misses.hpp
-#ifndef LEGERE_REPORT_MISSES_HPP
-#define LEGERE_REPORT_MISSES_HPP
 // Why an answer was wrong, and the miss laid out for a person to read.
 
 #include <algorithm>
@@ -23165,11 +22509,8 @@ inline std::string evidence(const ClozeExample& example, const Choice& choice) {
 }
 
 }  // namespace legere::reporting
-#endif  // LEGERE_REPORT_MISSES_HPP
 
 // ==== legere/report/slices.hpp
-#ifndef LEGERE_REPORT_SLICES_HPP
-#define LEGERE_REPORT_SLICES_HPP
 // Scores by length, domain and answerability, each with its interval.
 
 #include <algorithm>
@@ -23266,11 +22607,8 @@ std::string slice_table(std::span<const Example> examples, std::span<const Measu
 }
 
 }  // namespace legere::reporting
-#endif  // LEGERE_REPORT_SLICES_HPP
 
 // ==== legere/report/report.hpp
-#ifndef LEGERE_REPORT_REPORT_HPP
-#define LEGERE_REPORT_REPORT_HPP
 // One HTML page on a run, on a set of predictions, or on both. It has no script and loads nothing, and its
 // content security policy would forbid both.
 
@@ -23410,11 +22748,8 @@ mark.predicted { text-decoration: underline 3px #d55e00; text-decoration-skip-in
 };
 
 }  // namespace legere
-#endif  // LEGERE_REPORT_REPORT_HPP
 
 // ==== legere/train/folds.hpp
-#ifndef LEGERE_TRAIN_FOLDS_HPP
-#define LEGERE_TRAIN_FOLDS_HPP
 // k-fold cross-validation (Wang et al. 2021, section 4.3). Questions about one passage stay in one fold, or a
 // model would be scored on text that it was trained on.
 
@@ -23481,26 +22816,8 @@ auto cross_validate(const std::vector<Example>& examples, int folds, std::uint64
 }
 
 }  // namespace legere
-#endif  // LEGERE_TRAIN_FOLDS_HPP
-
-// ==== legere/train/mpi.hpp
-#ifndef LEGERE_TRAIN_MPI_HPP
-#define LEGERE_TRAIN_MPI_HPP
-// Ranks over MPI, in a build that defines LEGERE_WITH_MPI (CMake: link legere::mpi). The caller starts and
-// ends MPI. With LEGERE_WITH_NCCL too, gradients go from GPU to GPU; without it, they pass through the hosts.
-
-#ifdef LEGERE_WITH_MPI
-#include <mpi.h>
-
-#include <algorithm>
-#include <limits>
-#include <numeric>
-#include <string>
-#include <vector>
 
 // ==== legere/train/nccl.hpp
-#ifndef LEGERE_TRAIN_NCCL_HPP
-#define LEGERE_TRAIN_NCCL_HPP
 // Summing gradients from GPU to GPU with NCCL, in a build that defines LEGERE_WITH_NCCL.
 
 #ifdef LEGERE_WITH_NCCL
@@ -23554,7 +22871,19 @@ class NcclSum {
 
 }  // namespace legere
 #endif
-#endif  // LEGERE_TRAIN_NCCL_HPP
+
+// ==== legere/train/mpi.hpp
+// Ranks over MPI, in a build that defines LEGERE_WITH_MPI (CMake: link legere::mpi). The caller starts and
+// ends MPI. With LEGERE_WITH_NCCL too, gradients go from GPU to GPU; without it, they pass through the hosts.
+
+#ifdef LEGERE_WITH_MPI
+#include <mpi.h>
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <string>
+#include <vector>
 
 namespace legere {
 namespace mpi {
@@ -23620,13 +22949,8 @@ inline Ranks mpi_ranks(MPI_Comm world = MPI_COMM_WORLD) {
 
 }  // namespace legere
 #endif
-#endif  // LEGERE_TRAIN_MPI_HPP
 
 // ==== legere/legere.hpp
-#ifndef LEGERE_LEGERE_HPP
-#define LEGERE_LEGERE_HPP
 // legere: fine-tunes and runs encoder models for reading comprehension. This header is the whole library.
-
-#endif  // LEGERE_LEGERE_HPP
 
 #endif

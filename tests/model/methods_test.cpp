@@ -9,7 +9,7 @@ double gradient_gap(const Network& network, const TrainingSet& set, MicroBatchin
   const auto gradient = [&](std::optional<MicroBatching> chosen) {
     Learner learner = network.learner({}, chosen);
     learner.accumulate(set, set.all_numbers(), 1, nn::Noise{RandomKey{1}});
-    return detail::download(network.device(), learner.parameters().gradients());
+    return network.device().downloaded(learner.parameters().gradients());
   };
   const std::vector<double> whole = gradient({});
   return largest_difference(gradient(batching), whole) / distance(whole);

@@ -36,7 +36,7 @@ TEST_CASE("with dropout on, a batch's gradient is the same however it is split o
     std::size_t samples = 0;
     for (const auto& part : parts) samples += part.size();
     for (const auto& part : parts) learner.accumulate(set, part, 1.0 / samples, nn::Noise{RandomKey{3}});
-    return detail::download(network.device(), learner.parameters().gradients());
+    return network.device().downloaded(learner.parameters().gradients());
   };
   const std::vector<double> whole = gradient({{0, 1, 2, 3, 4, 5}});
   CHECK(distance(whole) > 0.1);

@@ -9,12 +9,6 @@
 namespace legere::test {
 namespace {
 
-std::string repeated(const std::string& text, std::size_t times) {
-  std::string all;
-  while (times-- > 0) all += text;
-  return all;
-}
-
 #ifdef __SANITIZE_ADDRESS__
 // The sanitizer reserves terabytes of addresses, and holds freed memory back unless told not to.
 const std::string capped = "ASAN_OPTIONS=hard_rss_limit_mb=1000:quarantine_size_mb=0 timeout 900";

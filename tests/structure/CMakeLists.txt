@@ -14,10 +14,11 @@ set_target_properties(legere_must_not_compile PROPERTIES EXPORT_COMPILE_COMMANDS
 add_test(NAME "structure/wrong pipelines and shapes fail to compile, each with its sentence"
   COMMAND ${CMAKE_COMMAND} -D BUILD=${PROJECT_BINARY_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/must_not_compile.cmake)
 
-# The rest is built by `./run release-check`.
-legere_add_executable(legere_consumer consumer/*.cpp)
+# For the linter; consumers.sh builds it as other projects would.
+legere_add_executable(legere_consumer consumer/main.cpp)
 set_target_properties(legere_consumer PROPERTIES EXCLUDE_FROM_ALL ON)
 
+# Built by `./run release-check`.
 file(GLOB_RECURSE headers RELATIVE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/include/*.hpp)
 add_library(legere_headers_alone OBJECT EXCLUDE_FROM_ALL)
 foreach(header IN LISTS headers)

@@ -41,7 +41,7 @@ expect("stale" -D CHECK=ON -P ${amalgamate})
 expect("" -P ${amalgamate})
 expect("" -D CHECK=ON -P ${amalgamate})
 foreach(flag -DWITH_B -UWITH_B)
-  execute_process(COMMAND ${COMPILER} -std=c++20 -fsyntax-only ${flag} ${ROOT}/single_include/legere.hpp
+  execute_process(COMMAND ${COMPILER} -std=c++20 -fsyntax-only ${flag} -include ${ROOT}/single_include/legere.hpp -x c++ /dev/null
     COMMAND_ERROR_IS_FATAL ANY)
 endforeach()
 write(core/a.hpp "constexpr int a[] = {3, 2};")

@@ -20,6 +20,12 @@ inline std::filesystem::path public_data() {
   return folder != nullptr ? folder : "";
 }
 
+inline std::string repeated(const std::string& text, std::size_t times) {
+  std::string all;
+  while (times-- > 0) all += text;
+  return all;
+}
+
 /// A new folder that is removed with all it holds.
 class TemporaryFolder {
  public:

@@ -13,12 +13,6 @@
 namespace legere::test {
 namespace {
 
-std::string repeated(const std::string& part, std::size_t count) {
-  std::string text;
-  for (std::size_t i = 0; i < count; ++i) text += part;
-  return text;
-}
-
 std::string random_text(std::mt19937& random) {
   static const Strings parts{"the", "keeper", "A",  "ing",   " ",      "  ",    "\n",     "\r\n",
                              "'s",  "7",      ".",  "é",     "\u0301", "海",    "🚤",     "\u00a0",

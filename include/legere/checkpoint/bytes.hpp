@@ -1,16 +1,14 @@
-// Reading numbers and names out of bytes that nobody has vouched for.
+// Reading numbers out of bytes that nobody has vouched for.
 #pragma once
 
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <ostream>
-#include <string>
 #include <string_view>
 
 #include "legere/core/error.hpp"
-#include "legere/core/json.hpp"
+#include "legere/core/quoting.hpp"
 
 namespace legere::detail::weight_files {
 
@@ -46,17 +44,6 @@ class ByteReader {
 
  private:
   std::string_view rest_;
-};
-
-/// Text from a file or a server as it appears in a message: quoted, short and on one line.
-struct Quoted {
-  std::string_view text;
-
-  friend std::ostream& operator<<(std::ostream& out, const Quoted& quoted) {
-    constexpr std::size_t longest = 200;
-    return out << Json(std::string(quoted.text.substr(0, longest)))
-                      .dump(-1, ' ', false, Json::error_handler_t::replace);
-  }
 };
 
 }  // namespace legere::detail::weight_files

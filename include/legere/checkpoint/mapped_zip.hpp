@@ -43,15 +43,16 @@ class MappedZip {
 
   std::string_view entry(const std::string& name) {
     zip_stat_t status;
-    require(zip_stat(archive_.get(), name.c_str(), 0, &status) == 0, "the zip archive lacks ", Quoted{name});
-    require(status.comp_method == ZIP_CM_STORE, "the zip entry ", Quoted{name},
+    require(zip_stat(archive_.get(), name.c_str(), 0, &status) == 0, "the zip archive lacks ",
+            in_quotes(name));
+    require(status.comp_method == ZIP_CM_STORE, "the zip entry ", in_quotes(name),
             " is compressed, which torch.save never does");
     if (status.size == 0) return {};
     const std::unique_ptr<zip_file_t, Close> file(zip_fopen_index(archive_.get(), status.index, 0));
     first_byte_position_ = bytes_.size();
     require(file && zip_fread(file.get(), &first_byte_, 1) == 1 &&
                 status.size <= bytes_.size() - first_byte_position_,
-            "cut short or corrupt: cannot read the zip entry ", Quoted{name});
+            "cut short or corrupt: cannot read the zip entry ", in_quotes(name));
     return bytes_.substr(first_byte_position_, status.size);
   }
 

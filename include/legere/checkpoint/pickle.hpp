@@ -199,8 +199,8 @@ class Pickle {
   }
 
   void push_global(std::string_view module, std::string_view name) {
-    require(accept_(module, name), "not a plain state dict: the pickle asks for ", Quoted{name},
-            " of module ", Quoted{module}, ", and legere runs no code from a checkpoint");
+    require(accept_(module, name), "not a plain state dict: the pickle asks for ", in_quotes(name),
+            " of module ", in_quotes(module), ", and legere runs no code from a checkpoint");
     push({Kind::global, 0, name});
   }
 

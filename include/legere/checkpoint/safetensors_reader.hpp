@@ -25,7 +25,7 @@ inline constexpr std::string_view metadata_key = "__metadata__";
 
 inline std::vector<std::int64_t> whole_numbers(std::string_view name, const Json& list) {
   require(list.is_array() && std::ranges::all_of(list, &Json::is_number_unsigned),
-          "the shape and offsets of tensor ", Quoted{name}, " must be lists of whole numbers");
+          "the shape and offsets of tensor ", in_quotes(name), " must be lists of whole numbers");
   return list.get<std::vector<std::int64_t>>();
 }
 
@@ -34,13 +34,13 @@ inline TensorLayout safetensors_entry(const std::string& name, const Json& entry
   TensorLayout tensor{.name = name,
                       .type = find_element_type(&ElementType::name, type_name),
                       .shape = whole_numbers(name, entry.at("shape"))};
-  require(tensor.type != nullptr, "tensor ", Quoted{name}, " has the unknown type ", Quoted{type_name});
+  require(tensor.type != nullptr, "tensor ", in_quotes(name), " has the unknown type ", in_quotes(type_name));
   const std::int64_t bits = count_elements(name, tensor.shape) * tensor.type->bits;
   const std::vector<std::int64_t> range = whole_numbers(name, entry.at("data_offsets"));
   require(range.size() == 2 && range[0] >= 0 && range[0] <= range[1] && bits % 8 == 0 &&
               range[1] - range[0] == bits / 8,
-          "the offsets of tensor ", Quoted{name}, " do not fit its shape and type");
-  require(range[1] <= std::ssize(data), "cut short: tensor ", Quoted{name}, " ends at byte ", range[1],
+          "the offsets of tensor ", in_quotes(name), " do not fit its shape and type");
+  require(range[1] <= std::ssize(data), "cut short: tensor ", in_quotes(name), " ends at byte ", range[1],
           " of the data, but there are ", data.size());
   tensor.bytes = data.substr(static_cast<std::size_t>(range[0]), static_cast<std::size_t>(bits / 8));
   return tensor;
@@ -83,7 +83,7 @@ inline std::vector<TensorLayout> parse_safetensors(std::string_view file) {
   });
   std::size_t covered = 0;
   for (const TensorLayout& tensor : tensors) {
-    require(tensor.bytes.data() == data.data() + covered, "tensor ", Quoted{tensor.name},
+    require(tensor.bytes.data() == data.data() + covered, "tensor ", in_quotes(tensor.name),
             " overlaps another or follows a gap");
     covered += tensor.bytes.size();
   }

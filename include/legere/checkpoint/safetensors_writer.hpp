@@ -32,7 +32,7 @@ inline void write_safetensors(const std::filesystem::path& file, const std::vect
   std::vector<std::size_t> sizes;
   std::size_t begin = 0;
   for (const TensorToWrite& tensor : tensors) {
-    require(!entries.contains(tensor.name), file.string(), ": the name ", format::Quoted{tensor.name},
+    require(!entries.contains(tensor.name), file.string(), ": the name ", detail::in_quotes(tensor.name),
             " is used twice");
     sizes.push_back(static_cast<std::size_t>(format::count_elements(tensor.name, tensor.shape)));
     const std::size_t end = begin + sizes.back() * sizeof(float);

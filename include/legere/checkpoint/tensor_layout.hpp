@@ -107,12 +107,13 @@ struct TensorLayout {
 
 /// The product of `shape`. Refuses a tensor that is past the limits above.
 inline std::int64_t count_elements(std::string_view name, std::span<const std::int64_t> shape) {
-  require(name.size() <= max_name_size, "the name of tensor ", Quoted{name}, " is longer than the limit of ",
-          max_name_size, " bytes");
-  require(shape.size() <= max_rank, "tensor ", Quoted{name}, " has more than ", max_rank, " dimensions");
+  require(name.size() <= max_name_size, "the name of tensor ", in_quotes(name),
+          " is longer than the limit of ", max_name_size, " bytes");
+  require(shape.size() <= max_rank, "tensor ", in_quotes(name), " has more than ", max_rank, " dimensions");
   std::int64_t product = 1;  // Leaves zeros out, so that an empty tensor's other sizes are bounded too.
   for (const std::int64_t size : shape) {
-    require(size >= 0 && size <= max_elements / product, "tensor ", Quoted{name}, " has an impossible shape");
+    require(size >= 0 && size <= max_elements / product, "tensor ", in_quotes(name),
+            " has an impossible shape");
     product *= std::max<std::int64_t>(size, 1);
   }
   return std::ranges::count(shape, 0) > 0 ? 0 : product;

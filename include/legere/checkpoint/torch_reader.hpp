@@ -64,7 +64,7 @@ class StateDict {
 
   std::vector<TensorLayout> layouts() const {
     for (const auto& [key, storage] : storages_) {
-      require(storage.bytes.size() == storage.size_of(storage.count), "corrupt: storage ", Quoted{key},
+      require(storage.bytes.size() == storage.size_of(storage.count), "corrupt: storage ", in_quotes(key),
               " has ", storage.bytes.size(), " bytes instead of ", storage.size_of(storage.count));
     }
     std::vector<TensorLayout> tensors;
@@ -104,9 +104,9 @@ class StateDict {
                           size_in(id.at(4))};
     require(id.at(0).text == "storage" && storage.type != nullptr && key.size() <= max_name_size &&
                 (id.items.size() == 5 || (id.items.size() == 6 && id.at(5).kind == Kind::none)),
-            "storage ", Quoted{key}, " is of a kind that legere cannot read");
+            "storage ", in_quotes(key), " is of a kind that legere cannot read");
     const Storage& known = storages_.try_emplace(key, storage).first->second;
-    require(known.type == storage.type && known.count == storage.count, "corrupt: storage ", Quoted{key},
+    require(known.type == storage.type && known.count == storage.count, "corrupt: storage ", in_quotes(key),
             " is described in two ways");
     return known;
   }
@@ -118,14 +118,15 @@ class StateDict {
             " tensors");
     const PickleValue& tensor =
         call.at(0).text == "_rebuild_parameter" ? call.at(1).at(0).as(Kind::call) : call;
-    require(tensor.at(0).text.starts_with("_rebuild_tensor"), Quoted{name}, " is not a tensor");
+    require(tensor.at(0).text.starts_with("_rebuild_tensor"), in_quotes(name), " is not a tensor");
     const PickleValue& arguments = tensor.at(1);
     const Storage& storage = add_storage(arguments.at(0));
     const std::int64_t offset = size_in(arguments.at(1));
     const std::vector<std::int64_t> shape = sizes_in(arguments.at(2));
     std::vector<std::int64_t> strides = sizes_in(arguments.at(3));
     const std::int64_t size = count_elements(name, shape);
-    require(strides.size() == shape.size(), "tensor ", Quoted{name}, " does not have a stride per dimension");
+    require(strides.size() == shape.size(), "tensor ", in_quotes(name),
+            " does not have a stride per dimension");
 
     std::int64_t extent = 0;
     if (size > 0) {
@@ -137,9 +138,9 @@ class StateDict {
         // Capping the stride keeps the product from overflowing, and still fails the check below.
         extent += (shape[axis] - 1) * std::min(strides[axis], max_elements / (shape[axis] - 1) + 1);
       }
-      require(offset + extent <= storage.count, "tensor ", Quoted{name}, " reaches past its storage");
-      require(size <= std::max(extent, max_expanded_elements), "tensor ", Quoted{name}, " expands ", extent,
-              " stored elements to more than the limit of ", max_expanded_elements);
+      require(offset + extent <= storage.count, "tensor ", in_quotes(name), " reaches past its storage");
+      require(size <= std::max(extent, max_expanded_elements), "tensor ", in_quotes(name), " expands ",
+              extent, " stored elements to more than the limit of ", max_expanded_elements);
       if (contiguous) strides.clear();
     }
     views_.push_back(
@@ -180,10 +181,10 @@ inline std::vector<TensorLayout> parse_torch_legacy(std::string_view file) {
   for (const PickleValue* key : keys.root().as(Kind::list).items) {
     // Only the state dict tells the size of a storage's elements, so an unknown one cannot be stepped over.
     const auto found = dict.storages().find(key->as(Kind::text).text);
-    require(found != dict.storages().end(), "not a plain state dict: storage ", Quoted{key->text},
+    require(found != dict.storages().end(), "not a plain state dict: storage ", in_quotes(key->text),
             " belongs to no tensor at its top level");
     StateDict::Storage& storage = found->second;
-    require(in.number<std::int64_t>() == storage.count, "corrupt: storage ", Quoted{key->text},
+    require(in.number<std::int64_t>() == storage.count, "corrupt: storage ", in_quotes(key->text),
             " has the wrong size");
     storage.bytes = in.take(storage.size_of(storage.count));
   }

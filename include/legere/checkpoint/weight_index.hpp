@@ -48,7 +48,7 @@ inline std::map<std::string, std::vector<std::string>> read_index(const std::fil
   for (const auto& [shard, tensors] : shards) {
     require(!shard.empty() && shard != "." && shard != ".." &&
                 shard.find_first_of(forbidden) == std::string::npos,
-            path.string(), ": the shard ", Quoted{shard}, " is not a file beside the index");
+            path.string(), ": the shard ", in_quotes(shard), " is not a file beside the index");
   }
   return shards;
 }

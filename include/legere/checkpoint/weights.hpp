@@ -42,7 +42,7 @@ inline TensorsByName read_weight_file(const std::filesystem::path& path) {
     for (TensorLayout& layout : parse(file->bytes())) {
       const std::string name = modern_name(layout.name);
       require(tensors.try_emplace(name, file, std::move(layout)).second, "two tensors are named ",
-              Quoted{name});
+              in_quotes(name));
     }
   } catch (const Error& error) {
     // The JSON parser quotes the last token, which may be the whole header.
@@ -59,10 +59,10 @@ inline TensorsByName read_shards(const std::filesystem::path& index) {
     TensorsByName in_shard = read_weight_file(path);
     for (const std::string& name : names) {
       auto tensor = in_shard.extract(modern_name(name));
-      require(!tensor.empty(), path.native(), ": lacks tensor ", Quoted{name},
+      require(!tensor.empty(), path.native(), ": lacks tensor ", in_quotes(name),
               ", which the index puts there");
       require(tensors.insert(std::move(tensor)).inserted, index.native(), ": two tensors are named ",
-              Quoted{modern_name(name)});
+              in_quotes(modern_name(name)));
     }
   }
   return tensors;

@@ -12,6 +12,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "legere/core/dropout.hpp"
 #include "legere/core/formulas.hpp"
@@ -187,6 +188,12 @@ class Device {
   /// Calls `load` on 0 to count - 1, from several threads if that fills the device's memory sooner.
   virtual void for_each_load(std::size_t count, const std::function<void(std::size_t)>& load) const {
     for (std::size_t i = 0; i < count; ++i) load(i);
+  }
+
+  std::vector<double> downloaded(Tensor tensor) const {
+    std::vector<double> values(tensor.size());
+    download(tensor, host_tensor(values).reshaped(tensor.rows, tensor.columns));
+    return values;
   }
 
   OwnedTensor new_tensor(DType type, Index rows, Index columns) const {

@@ -48,6 +48,7 @@ inline void audit_one(const ClozeExample& example, Audit& audit) {
 }
 
 inline void audit_one(const SpanExample& example, Audit& audit) {
+  naming_example(example.id, [&] { require_within(example.context, example.boundaries); });
   if (!example.answers) {
     ++audit.unlabelled;
   } else if (example.answers->empty()) {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "legere/core/quoting.hpp"
 #include "legere/core/utf8.hpp"
 
 namespace legere::detail {
@@ -40,24 +41,6 @@ inline void append_words(std::vector<std::string>& words, std::string_view text,
     at += size;
   }
 }
-
-/// The start of `text`, fit for a one-line message.
-inline std::string abridged(std::string_view text, std::size_t code_points = 80) {
-  const std::string_view head = text.substr(0, byte_after_code_points(text, code_points));
-  std::string line;
-  for (const char byte : head) {
-    if (byte == '\n') {
-      line += "\\n";
-    } else if (byte == '\r') {
-      line += "\\r";
-    } else {
-      line += static_cast<unsigned char>(byte) < 0x20 ? ' ' : byte;
-    }
-  }
-  return head.size() < text.size() ? line + "..." : line;
-}
-
-inline std::string in_quotes(std::string_view text) { return '"' + abridged(text) + '"'; }
 
 /// Runs `work`, putting the example's id, if it has one, in front of any error.
 template <class Work>

@@ -1,8 +1,7 @@
 // Upper attention (Wang et al. 2021, section 3.2): one layer of self-attention, without residual, over the
 // blank's hidden states in the k windows of a passage. The head reads the mean of its k outputs.
 //
-//     H_fuse = mean(A(H_1, ..., H_k))          (5)          [k, hidden] -> [1, hidden], for each row that is
-//     read
+//     H_fuse = mean(A(H_1, ..., H_k))          (5)          [k, hidden] -> [1, hidden], for each row read
 //
 // It starts with W_Q = 0 and W_V = W_O = I, which is exactly the mean of the H_i. Random values would feed a
 // pretrained head noise.

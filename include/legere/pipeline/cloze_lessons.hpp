@@ -58,7 +58,7 @@ class ClozeLessons {
            TrainingSet& set) {
     const auto question = reader_->prepare(example, passages);
     const std::size_t gold = *example.label;
-    require(gold < example.options.size(), "example \"", example.id, "\": the label is ", gold,
+    require(gold < example.options.size(), "example ", detail::in_quotes(example.id), ": the label is ", gold,
             ", but there are ", example.options.size(), " options, counted from 0");
     const bool labels_each_view = reader_->windowing().policy().o2u.has_value();
     const std::vector<OptionGroup> all = reader_->head().samples(example.options.size(), gold);

@@ -49,6 +49,7 @@ inline Json whole_identity(const Network& start, const FitJob& job, const FitOpt
 /// At its strongest pull: the peak rate, at the start of a long run. It refuses bad settings here too, before
 /// anything is written.
 inline void check_optimizer(const AnyOptimizer& optimizer, const FitOptions& options) {
+  if (!optimizer.coefficients) return;
   const double rate = options.learning_rate;
   const double pull =
       optimizer.coefficients({.total_steps = 1'000'000, .learning_rate = rate, .peak_learning_rate = rate})

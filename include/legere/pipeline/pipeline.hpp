@@ -53,7 +53,8 @@ struct Compose {
   static_assert(
       count_on_axis<Policies...>(Axis::none) == 0,
       "Each argument of a pipeline must be an encoder, head, loss, optimizer, long-input policy or backend.");
-  static_assert(((count_on_axis<Policies...>(axis_of<Policies>) == 1) && ...),
+  static_assert(((axis_of<Policies> == Axis::none || count_on_axis<Policies...>(axis_of<Policies>) == 1) &&
+                 ...),
                 "A pipeline takes at most one policy on each axis.");
 
   using NewEncoder = OnAxis<Axis::encoder, E, Policies...>;

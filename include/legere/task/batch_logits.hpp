@@ -26,10 +26,8 @@ class BatchLogits {
 
   /// Waits for the device.
   void fetch() {
-    const Tensor logits = on_device_.view;
-    values_.resize(logits.size());
-    log_sums_.resize(logits.rows);
-    device_->download(logits, host_tensor(values_).reshaped(logits.rows, logits.columns));
+    values_ = device_->downloaded(on_device_.view);
+    log_sums_.resize(on_device_.view.rows);
     require(std::ranges::all_of(values_, [](double value) { return std::isfinite(value); }),
             "the model's output is not finite: its weights are damaged, or training has diverged");
   }

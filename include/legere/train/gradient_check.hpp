@@ -30,12 +30,6 @@ inline double whole_loss(Learner& learner, const TrainingSet& set, const std::op
   return weight * learner.accumulate(set, set.all_numbers(), weight, noise).sum();
 }
 
-inline std::vector<double> download(const Device& device, Tensor tensor) {
-  std::vector<double> values(tensor.size());
-  device.download(tensor, host_tensor(values).reshaped(tensor.rows, tensor.columns));
-  return values;
-}
-
 /// The elements of one of a parameter's named parts.
 inline Tensor part_of(Tensor whole, const nn::Parameter& parameter, std::size_t part) {
   return whole.reshaped(1, whole.size())
@@ -52,7 +46,7 @@ inline Gradients compute_gradients(Learner& learner, const TrainingSet& set,
     const nn::Parameter& parameter = learner.table()[id];
     for (std::size_t part = 0; part < parameter.names.size(); ++part) {
       const Tensor gradient = detail::part_of(learner.parameters().views()[id].gradient, parameter, part);
-      result.by_name[parameter.names[part]] = detail::download(learner.device(), gradient);
+      result.by_name[parameter.names[part]] = learner.device().downloaded(gradient);
     }
   }
   return result;
@@ -73,7 +67,7 @@ inline GradientCheck check_gradients(Learner& learner, const TrainingSet& set, R
     const nn::Parameter& parameter = learner.table()[id];
     for (std::size_t part = 0; part < parameter.names.size(); ++part) {
       const Tensor value = detail::part_of(learner.parameters().views()[id].value, parameter, part);
-      const std::vector<double> start = detail::download(device, value);
+      const std::vector<double> start = device.downloaded(value);
       std::vector<double> direction(start.size());
       for (std::size_t i = 0; i < start.size(); ++i) direction[i] = key[1][id][part][i].normal();
 

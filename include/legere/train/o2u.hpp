@@ -4,8 +4,8 @@
 // underfitting. It forgets a wrong label first, so such a sample gathers the most loss. The worst are
 // dropped, and training starts again from the pretrained values.
 //
-//     r(e) = (1 - s) r_max + s r_min,    s = (1 + e mod c) / c          S_i = Σ_e (loss_i(e) - mean_j
-//     loss_j(e))
+//     r(e) = (1 - s) r_max + s r_min,    s = (1 + e mod c) / c
+//     S_i = Σ_e (loss_i(e) - mean_j loss_j(e))
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// One optimizer step over the flat buffers: clipping by the global norm, then the fused update.
+// One optimizer step over the flat buffers: clipping by the global norm, then the update.
 #pragma once
 
 #include <algorithm>
@@ -38,7 +38,44 @@ class Updater {
     require(std::isfinite(norm), "the gradient is not finite at step ", update.step,
             "; try a lower learning rate");
     const double scale = clip_norm_ > 0 ? std::min(1.0, clip_norm_ / (norm + 1e-6)) : 1.0;
+    optimizer_.coefficients ? update_fused(update, scale) : update_on_host(update, scale);
+    return norm;
+  }
 
+ private:
+  Update of_parameter(Update update, nn::ParameterId id) const {
+    update.decays = !learner_->table()[id].is_vector();
+    update.pretrained = !learner_->is_new(id);
+    return update;
+  }
+
+  void update_on_host(const Update& update, double scale) const {
+    const nn::TrainableParameters& parameters = learner_->parameters();
+    const Device& device = learner_->device();
+    for (const auto& slot : parameters.slots()) {
+      const auto part = [&](Tensor flat) {
+        return flat.column_range(slot.first, learner_->table()[slot.id].size());
+      };
+      const auto fetch = [&](Tensor flat) {
+        return flat ? device.downloaded(part(flat)) : std::vector<double>();
+      };
+      std::vector<double> values = fetch(parameters.values());
+      std::vector<double> gradients = fetch(parameters.gradients());
+      std::vector<double> first = fetch(first_moments_.view);
+      std::vector<double> second = fetch(second_moments_.view);
+      for (double& gradient : gradients) gradient *= scale;
+      optimizer_.apply(of_parameter(update, slot.id),
+                       {values, gradients, first, second, fetch(anchors_.view)});
+      device.upload(host_tensor(values), part(parameters.values()));
+      device.upload(host_tensor(first), part(first_moments_.view));
+      device.upload(host_tensor(second), part(second_moments_.view));
+    }
+    device.zero(parameters.gradients());
+    if (parameters.rounded()) device.copy(parameters.values(), parameters.rounded());
+  }
+
+  void update_fused(const Update& update, double scale) const {
+    const nn::TrainableParameters& parameters = learner_->parameters();
     for (const Run& run : runs(update)) {
       const auto part = [&](Tensor flat) { return flat ? flat.column_range(run.first, run.size) : flat; };
       learner_->device().adam({.coefficients = run.coefficients,
@@ -50,10 +87,8 @@ class Updater {
                                .rounded = part(parameters.rounded()),
                                .anchors = part(anchors_.view)});
     }
-    return norm;
   }
 
- private:
   /// Neighbouring parameters with equal coefficients. There are rarely more than four runs.
   struct Run {
     AdamCoefficients coefficients;
@@ -61,12 +96,10 @@ class Updater {
     Index size;
   };
 
-  std::vector<Run> runs(Update update) const {
+  std::vector<Run> runs(const Update& update) const {
     std::vector<Run> merged;
     for (const auto& slot : learner_->parameters().slots()) {
-      update.decays = !learner_->table()[slot.id].is_vector();
-      update.pretrained = !learner_->is_new(slot.id);
-      const AdamCoefficients coefficients = optimizer_.coefficients(update);
+      const AdamCoefficients coefficients = optimizer_.coefficients(of_parameter(update, slot.id));
       require(coefficients.pull == 0 || optimizer_.anchored, optimizer_.name,
               " pulls, so it must be anchored");
       if (merged.empty() || merged.back().coefficients != coefficients)

@@ -1,7 +1,7 @@
-# A project of its own that uses the installed package. `./run release-check` builds and runs it.
+# A project of its own. ../consumers.sh writes way.cmake, from a block of the manual.
 cmake_minimum_required(VERSION 3.25)
 project(consumer LANGUAGES CXX)
 
-find_package(legere 0.1 REQUIRED)
-add_executable(consumer main.cpp other.cpp)
-target_link_libraries(consumer PRIVATE legere::legere)
+add_executable(app main.cpp)
+target_compile_options(app PRIVATE -Wall -Wextra -Wpedantic -Werror)
+include(way.cmake)
