@@ -90,7 +90,8 @@ class ToyCheckpoint {
     add_parameters(tensors, model.table(), [&](nn::ParameterId id, Index first, std::span<float> out) {
       const nn::Parameter& parameter = model.table()[id];
       // Faint positions and token types let the words stand out, which shortens the first steps.
-      const bool faint = parameter.role == nn::Role::table && parameter.names[0] != model.architecture().word_table();
+      const bool faint =
+          parameter.role == nn::Role::table && parameter.names[0] != model.architecture().word_table();
       const double deviation = parameter.is_vector() ? 0 : faint ? 0.02 : 0.2;
       for (float& value : out)
         value = (parameter.role == nn::Role::gain ? 1 : 0) + deviation * RandomKey{id}[first++].normal();

@@ -88,6 +88,7 @@ struct Bfloat16 {
 // The one exception type that legere throws, and the check that throws it.
 
 #include <initializer_list>
+#include <locale>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -132,6 +133,7 @@ struct Printable {
 
 [[gnu::noinline]] inline std::string print_all(std::initializer_list<Printable> parts) {
   std::ostringstream text;
+  text.imbue(std::locale::classic());  // Numbers go into files too.
   for (const Printable& part : parts) part.print(text, part.value);
   return text.str();
 }
@@ -18722,6 +18724,1298 @@ class ClozeTask {
 
 }  // namespace legere
 
+// ==== legere/pipeline/save.hpp
+// Writing a model as a checkpoint folder that legere and transformers both load.
+
+#include <filesystem>
+#include <string>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+struct SaveOptions {
+  /// A model that legere saved is always replaced. With this, so are other files of the same names.
+  bool overwrite = false;
+};
+
+namespace detail {
+
+/// legere has no use for a pooler, but transformers' bare encoders expect theirs.
+inline void add_pooler(const Network& network, std::vector<TensorToWrite>& tensors) {
+  const nn::Architecture& architecture = network.model().architecture();
+  const Weights& weights = network.checkpoint().weights;
+  for (const char* suffix : {"pooler.dense.weight", "pooler.dense.bias", "pooler.weight", "pooler.bias"}) {
+    const std::string name = architecture.in_encoder(suffix);
+    if (const StoredTensor* tensor = weights.find(stored_name(weights, architecture, name))) {
+      tensors.push_back({name, tensor->shape(), [tensor](std::span<float> out) { tensor->read(0, out); }});
+    }
+  }
+}
+
+inline Json config_to_save(const Network& network, const std::string& transformers_class) {
+  const nn::Architecture& architecture = network.model().architecture();
+  Json config = network.checkpoint().config.values();
+  // The labels of a classifier that the checkpoint once had would set the width of transformers' span head.
+  for (const char* key :
+       {"_name_or_path", "torch_dtype", "num_labels", "_num_labels", "id2label", "label2id"}) {
+    config.erase(key);
+  }
+  config["architectures"] = {architecture.class_prefix + transformers_class};
+  config["dtype"] = "float32";
+  if (!architecture.tied_decoder) config["tie_word_embeddings"] = false;
+  return config;
+}
+
+/// Files are written here first, so a failure (a full disk, say) leaves the destination as it was.
+class StagingFolder {
+ public:
+  explicit StagingFolder(const std::filesystem::path& destination)
+      : path_(temporary_sibling(destination / "model")) {
+    std::filesystem::create_directories(path_);
+  }
+  StagingFolder(const StagingFolder&) = delete;
+  StagingFolder& operator=(const StagingFolder&) = delete;
+  ~StagingFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  const std::filesystem::path& path() const { return path_; }
+
+  void move_files_up(bool overwrite) const {
+    const std::vector<std::filesystem::path> files{std::filesystem::directory_iterator(path_), {}};
+    const auto target = [&](const std::filesystem::path& file) {
+      return path_.parent_path() / file.filename();
+    };
+    for (const auto& file : files) {
+      require(overwrite || !std::filesystem::exists(target(file)), target(file).string(),
+              ": exists, and is not part of a model that legere saved; choose another folder, or allow "
+              "overwriting");
+    }
+    for (const auto& file : files) std::filesystem::rename(file, target(file));
+    sync_folder(path_.parent_path());
+  }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace detail
+
+inline void save_checkpoint(const Network& network, const AnyHead& head, Json settings,
+                            const std::filesystem::path& folder, const SaveOptions& options) {
+  const nn::Model& model = network.model();
+  const std::string transformers_class =
+      model.fuses() ? "Model" : head.transformers_class(model.architecture());
+  std::vector<TensorToWrite> tensors;
+  add_parameters(tensors, model.table(), network.values());
+  if (transformers_class == "Model") detail::add_pooler(network, tensors);
+  settings["format"] = settings_format;
+  settings["head"] = head.name;
+  if (model.fuses()) settings["fuses_windows"] = true;
+  try {
+    const detail::StagingFolder staging(folder);
+    write_safetensors(staging.path() / "model.safetensors", tensors);
+    write_json(staging.path() / "config.json", detail::config_to_save(network, transformers_class));
+    write_json(staging.path() / settings_file, settings);
+    network.tokenizer().save(staging.path());
+    staging.move_files_up(options.overwrite || std::filesystem::exists(folder / settings_file));
+  } catch (const std::filesystem::filesystem_error& error) {
+    fail(folder.string(), ": cannot save: ", error.code().message());
+  }
+}
+
+}  // namespace legere
+
+// ==== legere/pipeline/sharding.hpp
+// Prediction over several ranks: each takes a share of the examples, and all get every result.
+
+#include <span>
+#include <vector>
+
+namespace legere {
+
+// Results travel between ranks whole, as JSON.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TextRange, begin, end)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, text, start, end, bytes, score, confidence, document)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Answer, text, start, end, bytes, score, confidence, document, spans,
+                                   question_cut, no_answer_score, no_answer_confidence)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WindowScores, bytes, scores)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Choice, index, option, logits, scores, probabilities, question_cut, head,
+                                   windows)
+
+template <class TaskType>
+auto predict_in_shares(const TaskType& task, const Network& network,
+                       std::span<const typename TaskType::Example> examples, const PredictOptions& options) {
+  if (options.ranks.count() == 1) return task.predict(network, examples, options);
+  const auto own = options.ranks.share(examples, [](const auto& example) { return 1 + text_size(example); });
+  std::vector<typename TaskType::Result> results;
+  for (const Json& share :
+       options.ranks.together([&] { return Json(task.predict(network, own, options)); })) {
+    for (const Json& result : share) result.get_to(results.emplace_back());
+  }
+  return results;
+}
+
+}  // namespace legere
+
+// ==== legere/task/calibration.hpp
+// From a question's raw span scores to confidences, and to the decision to abstain.
+//
+//     confidence = ceiling * softmax(scores / temperature)
+//
+// The softmax is over the 20 best spans and "no answer", whose score is first lowered by the threshold. Both
+// steps keep the order of the candidates, and their confidences never sum to more than 1.
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+namespace legere {
+
+struct Calibration {
+  static constexpr std::size_t rivals = 20;
+
+  double temperature = 1;
+  double ceiling = 1;    ///< The chance that any of the candidates is right.
+  double threshold = 0;  ///< By how much "no answer" must outscore the best span.
+
+  friend bool operator==(const Calibration&, const Calibration&) = default;
+
+  static Calibration read(const Config& saved) {
+    const Calibration read{saved.get("temperature", 1.0), saved.get("confidence_ceiling", 1.0),
+                           saved.get("no_answer_threshold", 0.0)};
+    require(read.temperature > 0 && read.ceiling > 0 && read.ceiling <= 1, saved.source(),
+            ": temperature must be above 0, and confidence_ceiling above 0 and at most 1");
+    return read;
+  }
+
+  Json to_save() const {
+    if (*this == Calibration{}) return Json::object();
+    return {
+        {"temperature", temperature}, {"confidence_ceiling", ceiling}, {"no_answer_threshold", threshold}};
+  }
+
+  /// ln of the softmax's denominator. "No answer" always takes part, so that a lone span is not certain for
+  /// being alone.
+  double log_total(const Answer& raw) const {
+    std::vector<double> scores{(raw.no_answer_score - threshold) / temperature};
+    for (std::size_t i = 0; i < std::min(rivals, raw.spans.size()); ++i)
+      scores.push_back(raw.spans[i].score / temperature);
+    return log_sum_exp(scores);
+  }
+
+  bool abstains(const Answer& raw, bool may_abstain) const {
+    return raw.spans.empty() || (may_abstain && raw.no_answer_score - threshold > raw.spans.front().score);
+  }
+
+  /// The score that `apply` would give its answer.
+  double winning_score(const Answer& raw, bool may_abstain) const {
+    return abstains(raw, may_abstain) ? raw.no_answer_score - threshold : raw.spans.front().score;
+  }
+
+  double confidence(double score, double total) const {
+    return ceiling * std::exp(score / temperature - total);
+  }
+
+  /// Chooses the answer, and sets every confidence. `answer` lists at least the 20 best spans that there are.
+  void apply(Answer& answer, bool may_abstain) const {
+    const double total = log_total(answer);
+    for (Candidate& span : answer.spans) span.confidence = confidence(span.score, total);
+    const Candidate none{.score = answer.no_answer_score,
+                         .confidence = confidence(answer.no_answer_score - threshold, total)};
+    answer.no_answer_confidence = may_abstain || answer.spans.empty() ? none.confidence : 0;
+    static_cast<Candidate&>(answer) = abstains(answer, may_abstain) ? none : answer.spans.front();
+  }
+};
+
+}  // namespace legere
+
+// ==== legere/pipeline/calibrate.hpp
+// Fitting a Calibration to a model's answers on labelled questions: first the threshold, for the best F1, and
+// then the temperature and the ceiling, so that a confidence is the chance of an exact match.
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace legere {
+namespace detail {
+
+/// Midway between two questions' margins; among equals, the nearest to 0.
+inline double best_threshold(std::span<const SpanExample> examples, std::span<const Answer> answers) {
+  std::vector<std::string> texts(answers.size());
+  const std::vector<double> abstaining = score(examples, texts).f1_each;
+  for (std::size_t i = 0; i < answers.size(); ++i)
+    texts[i] = answers[i].spans.empty() ? "" : answers[i].spans[0].text;
+  const std::vector<double> answering = score(examples, texts).f1_each;
+
+  std::vector<std::pair<double, double>> margins;  // With what answering gains.
+  for (std::size_t i = 0; i < answers.size(); ++i) {
+    if (answers[i].spans.empty()) continue;
+    margins.emplace_back(answers[i].no_answer_score - answers[i].spans[0].score,
+                         answering[i] - abstaining[i]);
+  }
+  if (margins.empty()) return 0;
+  std::ranges::sort(margins);
+  double best = std::min(0.0, margins.front().first - 1);
+  double best_gain = 0;
+  double gain = 0;
+  for (std::size_t i = 0; i < margins.size(); ++i) {
+    gain += margins[i].second;
+    const double low = margins[i].first;
+    const double high = i + 1 < margins.size() ? margins[i + 1].first : std::max(low + 2, 1.0);
+    const double threshold = low <= 0 && 0 < high ? 0 : (low + high) / 2;
+    const bool ties = std::abs(gain - best_gain) < 1e-9;
+    if (low < high && (ties ? std::abs(threshold) < std::abs(best) : gain > best_gain)) {
+      best = threshold;
+      best_gain = gain;
+    }
+  }
+  return best;
+}
+
+/// The ceiling of least log loss, by bisection on the loss's slope, and that loss.
+inline std::pair<double, double> best_ceiling(std::span<const double> shares,
+                                              std::span<const double> targets) {
+  double low = 0;
+  double high = 1;
+  for (int round = 0; round < 20; ++round) {
+    const double ceiling = (low + high) / 2;
+    double slope = 0;
+    for (std::size_t i = 0; i < shares.size(); ++i)
+      slope += (1 - targets[i]) * shares[i] / (1 - ceiling * shares[i]) - targets[i] / ceiling;
+    (slope > 0 ? high : low) = ceiling;
+  }
+  const double ceiling = (low + high) / 2;
+  double loss = 0;
+  for (std::size_t i = 0; i < shares.size(); ++i) {
+    const double confidence = std::max(ceiling * shares[i], 1e-300);
+    loss -= targets[i] * std::log(confidence) + (1 - targets[i]) * std::log1p(-confidence);
+  }
+  return {ceiling, loss};
+}
+
+}  // namespace detail
+
+/// `answers` list their 20 best spans. The threshold stays 0 unless the model may abstain, and `examples` has
+/// questions both with and without an answer.
+inline Calibration fit_calibration(std::span<const SpanExample> examples, std::span<const Answer> answers,
+                                   bool may_abstain) {
+  Calibration best;
+  const std::size_t unanswerable = detail::count_unanswerable(examples);
+  if (may_abstain && unanswerable > 0 && unanswerable < examples.size())
+    best.threshold = detail::best_threshold(examples, answers);
+
+  std::vector<std::string> texts;
+  texts.reserve(answers.size());
+  for (const Answer& answer : answers)
+    texts.push_back(best.abstains(answer, may_abstain) ? "" : answer.spans[0].text);
+  // Platt's targets, just short of 0 and 1, keep a small dev set from teaching certainty.
+  std::vector<double> targets = score(examples, texts).exact_each;
+  const auto right = static_cast<double>(std::ranges::count(targets, 1.0));
+  for (double& target : targets)
+    target = target == 1 ? (right + 1) / (right + 2) : 1 / (answers.size() - right + 2);
+
+  double least_loss = std::numeric_limits<double>::infinity();
+  std::vector<double> shares(answers.size());
+  for (int eighths = -24; eighths <= 48; ++eighths) {
+    const Calibration tried{.temperature = std::exp2(eighths / 8.0), .threshold = best.threshold};
+    std::ranges::transform(answers, shares.begin(), [&](const Answer& answer) {
+      return tried.confidence(tried.winning_score(answer, may_abstain), tried.log_total(answer));
+    });
+    if (const auto [ceiling, loss] = detail::best_ceiling(shares, targets); loss < least_loss) {
+      least_loss = loss;
+      best = {tried.temperature, ceiling, tried.threshold};
+    }
+  }
+  return best;
+}
+
+}  // namespace legere
+
+// ==== legere/pipeline/span_decoder.hpp
+// The one span decoder, for evaluation in training, the library and the program.
+//
+// It is exact: of all spans from s to e that lie in one window, are at most the longest allowed and start and
+// end where answers may, it keeps the best by the raw score  start_s + end_e.  Raw scores compare across
+// windows and documents, which a softmax for each window would not. A piece of text counts once, at its best
+// score. "No answer" scores  start_0 + end_0  in the window where that is least.
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <map>
+#include <memory>
+#include <set>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+/// Takes one question's windows one at a time, in memory that does not grow with their number.
+class SpanDecoder {
+ public:
+  struct Rules {
+    std::size_t max_answer_length = 64;
+    bool no_answer = false;
+    std::size_t top_k = 1;
+    bool disjoint = false;  ///< Each of the top k is the best that overlaps none before it.
+    Calibration calibration{};
+  };
+
+  SpanDecoder(TokenizedDocuments documents, const Rules& rules)
+      : documents_(std::move(documents)),
+        rules_(rules),
+        capacity_(std::max(candidates_needed(rules), Calibration::rivals)) {}
+
+  /// `logits` is [sequence length, 2], and the window's first token is its row `first_row`.
+  void add_window(const Logits& logits, DocumentWindow in, std::size_t first_row) {
+    null_score_ = std::min(null_score_, no_answer_score(logits));
+    const TokenRange window = in.tokens;
+    const auto& tokens = documents_[in.document]->tokens();
+    const auto row = [&](std::size_t token) { return logits.row(first_row + token - window.begin); };
+    for (std::size_t start = window.begin; start < window.end; ++start) {
+      if (!tokens[start].may_start) continue;
+      const double start_logit = row(start)[0];
+      const std::size_t limit = std::min(window.end, start + rules_.max_answer_length);
+      for (std::size_t end = start; end < limit; ++end) {
+        const double score = start_logit + row(end)[1];
+        if (score >= threshold_ && tokens[end].may_end)
+          keep({score, {in.document, {tokens[start].bytes.begin, tokens[end].bytes.end}}});
+      }
+    }
+  }
+
+  Answer finish() const {
+    Answer answer;
+    answer.no_answer_score = null_score_;
+    for (const auto& [score, place] : best_)
+      answer.spans.push_back({.bytes = place.bytes, .score = score, .document = place.document});
+    rules_.calibration.apply(answer, rules_.no_answer);
+    if (rules_.disjoint) drop_overlapping(answer.spans);
+    answer.spans.resize(std::min(answer.spans.size(), rules_.top_k));
+    answer.spans.shrink_to_fit();
+    add_texts(answer.spans);
+    if (answer.bytes.size() > 0) static_cast<Candidate&>(answer) = answer.spans.front();
+    return answer;
+  }
+
+ private:
+  void add_texts(std::vector<Candidate>& spans) const {
+    std::map<std::size_t, std::vector<Candidate*>> by_document;
+    for (Candidate& span : spans) by_document[span.document].push_back(&span);
+    for (const auto& [document, own] : by_document) {
+      const std::string_view text = documents_[document]->text();
+      std::vector<TextRange> bytes(own.size());
+      std::ranges::transform(own, bytes.begin(), &Candidate::bytes);
+      const std::vector<TextRange> code_points = to_code_points(text, bytes);
+      for (std::size_t i = 0; i < own.size(); ++i) {
+        own[i]->text = text.substr(bytes[i].begin, bytes[i].size());
+        own[i]->start = code_points[i].begin;
+        own[i]->end = code_points[i].end;
+      }
+    }
+  }
+
+  /// A span of up to L tokens overlaps fewer than 2 L² others. The margin is for tokens that share a
+  /// character.
+  static std::size_t candidates_needed(const Rules& rules) {
+    if (!rules.disjoint) return rules.top_k;
+    const double overlapped = 2 * std::pow(rules.max_answer_length + 4.0, 2);
+    return static_cast<std::size_t>(std::min(1 + (rules.top_k - 1) * overlapped, 1e18));
+  }
+
+  struct Scored {
+    double score;
+    SpanPlace place;
+
+    /// Best first; among equals, the earlier and then the shorter.
+    bool operator<(const Scored& other) const {
+      return score != other.score ? score > other.score : place < other.place;
+    }
+  };
+
+  void keep(const Scored& span) {
+    const auto [known, is_new] = scores_.try_emplace(span.place, span.score);
+    if (!is_new) {
+      if (known->second >= span.score) return;
+      best_.erase({std::exchange(known->second, span.score), span.place});
+    }
+    best_.insert(span);
+    if (best_.size() > capacity_) scores_.erase(best_.extract(std::prev(best_.end())).value().place);
+    if (best_.size() == capacity_) threshold_ = best_.rbegin()->score;
+  }
+
+  TokenizedDocuments documents_;
+  Rules rules_;
+  std::size_t capacity_;
+  std::set<Scored> best_;
+  std::map<SpanPlace, double> scores_;  ///< Of the spans in `best_`.
+  double threshold_ = -std::numeric_limits<double>::infinity();
+  double null_score_ = std::numeric_limits<double>::infinity();
+};
+
+}  // namespace legere
+
+// ==== legere/pipeline/span_reader.hpp
+// From a span question to the sequences that the encoder reads: a window of one document in each.
+
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+struct SpanQuestion {
+  TokenIds ids{};
+  bool cut = false;
+  TokenizedDocuments documents{};
+  std::vector<DocumentWindow> windows{};
+};
+
+class SpanReader {
+ public:
+  using Cache = Passages<TokenizedPassage>;
+
+  SpanReader(AnyLongInput long_input, const Network& network, AnswerEdges edges)
+      : windowing_(std::move(long_input), Task::span, network),
+        tokenizer_(network.tokenizer()),
+        edges_(edges) {}
+
+  const Windowing& windowing() const { return windowing_; }
+  const AnswerEdges& edges() const { return edges_; }
+  void set_boundaries(Boundaries boundaries) { edges_.boundaries = boundaries; }
+
+  SpanQuestion prepare(const SpanExample& example, Cache& passages) const {
+    return detail::naming_example(example.id, [&] {
+      const auto [text, cut] = question_of(example);
+      SpanQuestion question{
+          tokenizer_.encode(std::string_view(text).substr(trim(text, {0, text.size()}).begin)).ids, cut};
+      // A dialogue comes newest turn first, so its oldest turns are the ones cut.
+      if (question.ids.size() > windowing_.longest_question()) {
+        question.ids.resize(windowing_.longest_question());
+        question.cut = true;
+      }
+      add_document(question, example.context, example.boundaries, passages);
+      for (const Document& other : example.other_documents)
+        add_document(question, other.text, other.boundaries, passages);
+      return question;
+    });
+  }
+
+  Sequence sequence(const SpanQuestion& question, DocumentWindow window) const {
+    return Sequence::pair(tokenizer_.pair_template(), question.ids,
+                          slice(question.documents[window.document]->ids(), window.tokens));
+  }
+
+  Index sequence_length(const SpanQuestion& question, DocumentWindow window) const {
+    return static_cast<Index>(Sequence::control_tokens(tokenizer_.pair_template()) + question.ids.size() +
+                              window.tokens.size());
+  }
+
+ private:
+  void add_document(SpanQuestion& question, const SharedText& text, std::span<const TextRange> boundaries,
+                    Cache& passages) const {
+    if (edges_.boundaries != Boundaries::given) boundaries = {};
+    const auto tokenize = [&] { return TokenizedPassage(tokenizer_, text, edges_, boundaries); };
+    auto passage = passages.get(text, tokenize);
+    // Questions on one text may each bring their own boundaries.
+    if (!std::ranges::equal(passage->given_boundaries(), boundaries))
+      passage = std::make_shared<const TokenizedPassage>(tokenize());
+    for (const TokenRange tokens : windowing_.windows(passage->ids().size(), question.ids.size()))
+      question.windows.push_back({question.documents.size(), tokens});
+    question.documents.push_back(std::move(passage));
+  }
+
+  Windowing windowing_;
+  Tokenizer tokenizer_;
+  AnswerEdges edges_;
+};
+
+}  // namespace legere
+
+// ==== legere/pipeline/span_lessons.hpp
+// Training samples for the span task. A lesson is the windows that share one softmax: a single window, or all
+// of a question's.
+//
+//     L = (loss of the start + loss of the end) / 2
+//
+// The classes are "no answer", which is a sequence's first token, and the tokens that answers may start or
+// end with. A lone window without boundaries has all its tokens for classes, as in transformers.
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+/// The tokens of the first document that training points at: the gold answer, widened to the boundaries.
+/// Nothing, for an unanswerable question.
+inline std::optional<TokenRange> gold_tokens(const SpanExample& example, const SpanQuestion& question) {
+  if (example.answers->empty()) return std::nullopt;
+  const TextRange bytes = locate_answer(example);
+  return detail::naming_example(example.id, [&] {
+    const TokenizedPassage& passage = *question.documents.front();
+    const std::optional<TokenRange> tokens = passage.tokens_of(bytes);
+    require(tokens.has_value(), "the answer holds nothing that the tokenizer keeps");
+    const std::optional<TokenRange> widened = passage.widened(*tokens);
+    require(widened.has_value(), "the answer lies outside the example's boundaries");
+    return widened;
+  });
+}
+
+class SpanLessons {
+ public:
+  /// The set refers to `reader`, which must outlive it.
+  static TrainingSet training_set(const SpanReader& reader, std::span<const SpanExample> examples,
+                                  const LossFunction& loss) {
+    const auto lessons = std::make_shared<SpanLessons>(reader, loss);
+    TrainingSet set;
+    SpanReader::Cache passages(examples);
+    for (std::size_t i = 0; i < examples.size(); ++i) lessons->add(examples[i], i, passages, set);
+    set.build = [lessons](std::span<const std::size_t> numbers, BatchQueue&) {
+      std::vector<Sample> samples;
+      samples.reserve(numbers.size());
+      for (const std::size_t number : numbers) samples.push_back(lessons->sample(number));
+      return samples;
+    };
+    return set;
+  }
+
+  SpanLessons(const SpanReader& reader, LossFunction loss) : reader_(&reader), loss_(std::move(loss)) {}
+
+ private:
+  struct Lesson {
+    std::shared_ptr<const SpanQuestion> question;
+    std::span<const DocumentWindow> windows;
+    std::optional<TokenRange> answer;  ///< Only if it lies whole in one of the windows.
+  };
+
+  /// Where a class has its logit.
+  struct Place {
+    std::size_t window = 0;
+    std::size_t row = 0;
+  };
+
+  struct Classes {
+    std::vector<Place> places{};
+    std::size_t target = 0;
+  };
+
+  bool one_softmax() const { return reader_->windowing().policy().one_softmax; }
+
+  void add(const SpanExample& example, std::size_t position, SpanReader::Cache& passages, TrainingSet& set) {
+    const auto question = std::make_shared<const SpanQuestion>(reader_->prepare(example, passages));
+    const std::optional<TokenRange> answer = gold_tokens(example, *question);
+    const auto holds_answer = [&](DocumentWindow window) {
+      return answer && window.document == 0 && window.tokens.contains(*answer);
+    };
+    const std::span all(question->windows);
+    if (answer && std::ranges::none_of(all, holds_answer)) {
+      ++set.unreachable;
+      if (one_softmax()) return;  // It would teach that the whole passage has no answer.
+    }
+    const std::size_t each = one_softmax() ? all.size() : 1;
+    for (std::size_t first = 0; first < all.size(); first += each) {
+      const auto windows = all.subspan(first, each);
+      lessons_.push_back(
+          {question, windows, std::ranges::any_of(windows, holds_answer) ? answer : std::nullopt});
+      SampleOrigin& origin = set.origins.emplace_back(SampleOrigin{.example = position, .batch_share = each});
+      for (const DocumentWindow window : windows) {
+        const Index length = reader_->sequence_length(*question, window);
+        origin.tokens += length;
+        set.longest_sequence = std::max(set.longest_sequence, length);
+      }
+    }
+  }
+
+  /// `side` is 0 for the start and 1 for the end. Every window's first token is its row `first_row`.
+  Classes classes(const Lesson& lesson, std::span<const Logits> logits, std::size_t first_row,
+                  std::size_t side) const {
+    const TokenizedDocuments& documents = lesson.question->documents;
+    const std::size_t gold = !lesson.answer ? 0 : side == 0 ? lesson.answer->begin : lesson.answer->end - 1;
+    Classes found;
+    if (!one_softmax() && !documents[lesson.windows.front().document]->is_bounded()) {
+      for (std::size_t row = 0; row < logits.front().rows(); ++row) found.places.push_back({0, row});
+      if (lesson.answer) found.target = first_row + gold - lesson.windows.front().tokens.begin;
+      return found;
+    }
+
+    const auto logit = [&](Place place) { return logits[place.window].row(place.row)[side]; };
+    found.places.push_back(
+        {static_cast<std::size_t>(std::ranges::min_element(logits, {}, no_answer_score) - logits.begin()),
+         0});
+    std::map<std::pair<std::size_t, std::size_t>, std::size_t> class_of;  // By document and token.
+    for (std::size_t w = 0; w < lesson.windows.size(); ++w) {
+      const auto [document, tokens] = lesson.windows[w];
+      for (std::size_t token = tokens.begin; token < tokens.end; ++token) {
+        const TokenizedPassage::Token& edges = documents[document]->tokens()[token];
+        const bool is_gold = lesson.answer && document == 0 && token == gold;
+        if (!is_gold && !(side == 0 ? edges.may_start : edges.may_end)) continue;
+        const Place place{w, first_row + token - tokens.begin};
+        const auto [known, is_new] = class_of.try_emplace({document, token}, found.places.size());
+        if (is_new) found.places.push_back(place);
+        if (logit(place) > logit(found.places[known->second])) found.places[known->second] = place;
+        if (is_gold) found.target = known->second;
+      }
+    }
+    return found;
+  }
+
+  double loss(const Lesson& lesson, std::span<const Logits> logits, std::size_t first_row) const {
+    double total = 0;
+    for (std::size_t side = 0; side < 2; ++side) {
+      const auto [places, target] = classes(lesson, logits, first_row, side);
+      std::vector<double> values;
+      values.reserve(places.size());
+      for (const auto [window, row] : places) values.push_back(logits[window].row(row)[side]);
+      std::vector<double> gradient(places.size());
+      total += loss_(values, target, gradient);
+      for (std::size_t i = 0; i < places.size(); ++i)
+        logits[places[i].window].gradient_at(places[i].row, side) += gradient[i] / 2;
+    }
+    return total / 2;
+  }
+
+  Sample sample(std::size_t number) const {
+    const Lesson& lesson = lessons_[number];
+    Sample result;
+    for (std::size_t w = 0; w < lesson.windows.size(); ++w) {
+      result.sequences.push_back(reader_->sequence(*lesson.question, lesson.windows[w]));
+      result.sequences.back().key = RandomKey{number}[w];
+    }
+    result.loss = [this, &lesson, first_row = result.sequences.front().passage_begin](
+                      std::span<const Logits> logits) { return loss(lesson, logits, first_row); };
+    return result;
+  }
+
+  const SpanReader* reader_;
+  LossFunction loss_;
+  std::vector<Lesson> lessons_;
+};
+
+}  // namespace legere
+
+// ==== legere/pipeline/span_task.hpp
+// The span task, as the engine sees it: from examples to answers, scores or training samples.
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+class SpanTask {
+ public:
+  using Example = SpanExample;
+  using Result = Answer;
+  using Metrics = SpanMetrics;
+  using ErasedHead = AnySpanHead;
+  static constexpr Task kind = Task::span;
+  static constexpr int usual_batch_size = 16;
+
+  SpanTask(AnySpanHead head, AnyLongInput long_input, const Network& network)
+      : head_(std::move(head)),
+        reader_(std::move(long_input), network,
+                edges_of(head_.given, network.checkpoint().settings_for(kind))) {
+    const Config saved = network.checkpoint().settings_for(kind);
+    max_answer_length_ = head_.given.max_answer_length.value_or(saved.get("max_answer_length", 64));
+    no_answer_ = head_.given.no_answer.value_or(saved.get("no_answer", false));
+    calibration_ = Calibration::read(saved);
+    require(max_answer_length_ >= 1, "the maximum answer length must be at least 1 token, not ",
+            max_answer_length_);
+  }
+
+  const AnyHead& head() const { return head_; }
+  const AnyLongInput& long_input() const { return reader_.windowing().policy(); }
+
+  Json to_save() const {
+    Json settings = reader_.windowing().to_save();
+    settings.update({{"max_answer_length", max_answer_length_},
+                     {"no_answer", no_answer_},
+                     {"whole_words", reader_.edges().whole_words},
+                     {"boundaries", json_of(boundaries_names, reader_.edges().boundaries)}});
+    settings.update(calibration_.to_save());
+    return settings;
+  }
+
+  /// Any text is a valid question and a valid passage.
+  void check(std::span<const Example> examples) const {
+    require_utf8_texts(examples);
+    for (const Example& example : examples) {
+      detail::naming_example(example.id, [&] {
+        question_of(example);
+        check_boundaries(example.context, example.boundaries);
+        for (const Document& other : example.other_documents) {
+          require_utf8(other.text);
+          check_boundaries(other.text, other.boundaries);
+        }
+      });
+    }
+  }
+
+  std::vector<Answer> predict(const Network& network, std::span<const Example> examples,
+                              const PredictOptions& options) const {
+    require(options.top_k >= 1, "top_k must be at least 1, not ", options.top_k);
+    const SpanDecoder::Rules rules{static_cast<std::size_t>(max_answer_length_), no_answer_,
+                                   static_cast<std::size_t>(options.top_k), options.disjoint, calibration_};
+    SpanReader::Cache passages(examples);
+    const auto enqueue = [&](const Example&, const SpanQuestion& question, BatchQueue& queue,
+                             Answer& answer) {
+      const auto decoder = std::make_shared<SpanDecoder>(question.documents, rules);
+      for (const DocumentWindow window : question.windows) {
+        Sequence input = reader_.sequence(question, window);
+        const std::size_t first_row = input.passage_begin;
+        queue.add(std::move(input),
+                  [=](const Logits& logits) { decoder->add_window(logits, window, first_row); });
+      }
+      queue.then([&answer, decoder, cut = question.cut] {
+        answer = decoder->finish();
+        answer.question_cut = cut;
+      });
+    };
+    return predict_each<Answer>(
+        network, examples, options,
+        [&](const Example& example) { return reader_.prepare(example, passages); }, enqueue);
+  }
+
+  /// Of each example's own `context`.
+  std::vector<Survey> survey(std::span<const Example> examples) const {
+    SpanReader::Cache passages(examples);
+    std::vector<Survey> surveys;
+    for (const Example& example : examples) {
+      const SpanQuestion question = reader_.prepare(example, passages);
+      const TokenizedPassage& passage = *question.documents.front();
+      const std::vector<TokenRange> windows =
+          reader_.windowing().windows(passage.ids().size(), question.ids.size());
+      Survey& survey = surveys.emplace_back(
+          Survey::of_lengths(question.ids.size(), question.cut, passage.ids().size(), windows));
+      if (!example.answers) continue;
+      if (example.answers->empty() && (no_answer_ || passage.ids().empty()))
+        survey.best_exact = survey.best_f1 = 1;
+      AnswerReach reach(passage, windows, max_answer_length_, survey);
+      for (const GoldAnswer& answer : *example.answers) reach.add(answer);
+    }
+    return surveys;
+  }
+
+  static Metrics score(std::span<const Example> examples, std::span<const Answer> answers) {
+    std::vector<std::string> texts(answers.size());
+    std::vector<double> confidences(answers.size());
+    std::ranges::transform(answers, texts.begin(), &Answer::text);
+    std::ranges::transform(answers, confidences.begin(), &Answer::confidence);
+    Metrics metrics = legere::score(examples, texts);
+    metrics.calibration_error = calibration_error(confidences, metrics.exact_each);
+    return metrics;
+  }
+
+  /// The task as it should decode after training on `examples`. Settings that the head gave stay as they are.
+  /// `begun` is the identity of the run that this one goes on with, if any.
+  SpanTask fitted_to(std::span<const Example> examples, const Json& begun) const {
+    require_labels(examples);
+    SpanTask fitted = calibrated_as({});
+    if (!head_.given.boundaries && !begun.empty() && !begun.contains("boundaries"))
+      fitted.reader_.set_boundaries(Boundaries::none);
+    SpanReader::Cache passages(examples);
+    for (const Example& example : examples) {
+      const std::optional<TokenRange> answer =
+          gold_tokens(example, fitted.reader_.prepare(example, passages));
+      if (!answer && !head_.given.no_answer) fitted.no_answer_ = true;
+      if (answer && !head_.given.max_answer_length)
+        fitted.max_answer_length_ = std::max(fitted.max_answer_length_, static_cast<int>(answer->size()));
+    }
+    return fitted;
+  }
+
+  /// The task calibrated on these answers, which it then decides again. They list their 20 best spans.
+  SpanTask calibrated_on(std::span<const Example> examples, std::span<Answer> answers) const {
+    SpanTask calibrated = *this;
+    calibrated.calibration_ = fit_calibration(examples, answers, no_answer_);
+    for (Answer& answer : answers) calibrated.calibration_.apply(answer, no_answer_);
+    return calibrated;
+  }
+
+  SpanTask calibrated_as(const Config& saved) const {
+    SpanTask calibrated = *this;
+    calibrated.calibration_ = Calibration::read(saved);
+    return calibrated;
+  }
+
+  /// The set refers to this task, which must outlive it.
+  TrainingSet training_set(std::span<const Example> examples, const LossFunction& loss) const {
+    require_labels(examples);
+    return SpanLessons::training_set(reader_, examples, loss);
+  }
+
+ private:
+  /// A saved model that names no boundaries was trained without.
+  static AnswerEdges edges_of(const SpanSettings& given, const Config& saved) {
+    const auto name = saved.get<std::string>("boundaries", saved.values().empty() ? "given" : "none");
+    const auto* const found = std::ranges::find(boundaries_names, name);
+    require(found != boundaries_names.end(), saved.source(), ": boundaries must be one of ",
+            comma_separated(boundaries_names));
+    return {given.whole_words.value_or(saved.get("whole_words", true)),
+            given.boundaries.value_or(static_cast<Boundaries>(found - boundaries_names.begin()))};
+  }
+
+  void check_boundaries(std::string_view text, std::span<const TextRange> boundaries) const {
+    if (reader_.edges().boundaries == Boundaries::given) require_within(text, boundaries);
+  }
+
+  AnySpanHead head_;
+  SpanReader reader_;
+  int max_answer_length_ = 0;
+  bool no_answer_ = false;
+  Calibration calibration_;
+};
+
+}  // namespace legere
+
+// ==== legere/train/gradient_check.hpp
+// Looking at gradients, and checking them against finite differences: the test for a new head or loss.
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <string>
+#include <vector>
+
+namespace legere {
+
+struct Gradients {
+  double loss = 0;                                       ///< The mean over all samples.
+  std::map<std::string, std::vector<double>> by_name{};  ///< Under the checkpoint's names, row-major.
+};
+
+/// The worst disagreement that was found, relative to the gradient's size.
+struct GradientCheck {
+  double error = 0;
+  std::string tensor{};
+};
+
+namespace detail {
+
+inline double whole_loss(Learner& learner, const TrainingSet& set, const std::optional<nn::Noise>& noise) {
+  const double weight = 1.0 / set.size();
+  return weight * learner.accumulate(set, set.all_numbers(), weight, noise).sum();
+}
+
+/// The elements of one of a parameter's named parts.
+inline Tensor part_of(Tensor whole, const nn::Parameter& parameter, std::size_t part) {
+  return whole.reshaped(1, whole.size())
+      .column_range(static_cast<Index>(part) * parameter.part_size(), parameter.part_size());
+}
+
+}  // namespace detail
+
+inline Gradients compute_gradients(Learner& learner, const TrainingSet& set,
+                                   const std::optional<nn::Noise>& noise) {
+  learner.device().zero(learner.parameters().gradients());
+  Gradients result{.loss = detail::whole_loss(learner, set, noise)};
+  for (nn::ParameterId id = 0; id < learner.table().size(); ++id) {
+    const nn::Parameter& parameter = learner.table()[id];
+    for (std::size_t part = 0; part < parameter.names.size(); ++part) {
+      const Tensor gradient = detail::part_of(learner.parameters().views()[id].gradient, parameter, part);
+      result.by_name[parameter.names[part]] = learner.device().downloaded(gradient);
+    }
+  }
+  return result;
+}
+
+/// Moves each tensor along a random direction d, with dropout on, and compares  gradient · d  with
+/// (L(θ + h d) - L(θ - h d)) / 2h.  In fp64 a right gradient agrees to about 1e-6.
+inline GradientCheck check_gradients(Learner& learner, const TrainingSet& set, RandomKey key) {
+  const Device& device = learner.device();
+  require(device.info().activation_type == DType::fp64, "checking gradients needs the backend Cpu<Fp64>");
+  constexpr double h = 1e-6;
+  constexpr double smallest_scale = 1e-3;  // Below it, the rounding of the two losses would show.
+  const nn::Noise noise{key[0]};
+  const Gradients gradients = compute_gradients(learner, set, noise);
+
+  GradientCheck worst;
+  for (nn::ParameterId id = 0; id < learner.table().size(); ++id) {
+    const nn::Parameter& parameter = learner.table()[id];
+    for (std::size_t part = 0; part < parameter.names.size(); ++part) {
+      const Tensor value = detail::part_of(learner.parameters().views()[id].value, parameter, part);
+      const std::vector<double> start = device.downloaded(value);
+      std::vector<double> direction(start.size());
+      for (std::size_t i = 0; i < start.size(); ++i) direction[i] = key[1][id][part][i].normal();
+
+      const auto loss_at = [&](double distance) {
+        std::vector<double> moved = start;
+        for (std::size_t i = 0; i < moved.size(); ++i) moved[i] += distance * direction[i];
+        device.upload(host_tensor(moved), value);
+        const double loss = detail::whole_loss(learner, set, noise);
+        device.upload(host_tensor(start), value);
+        return loss;
+      };
+      const double measured = (loss_at(h) - loss_at(-h)) / (2 * h);
+      const std::vector<double>& gradient = gradients.by_name.at(parameter.names[part]);
+      const double claimed = std::inner_product(gradient.begin(), gradient.end(), direction.begin(), 0.0);
+      const double error =
+          std::abs(measured - claimed) / std::max({std::abs(measured), std::abs(claimed), smallest_scale});
+      if (!(error <= worst.error)) worst = {error, parameter.names[part]};
+    }
+  }
+  return worst;
+}
+
+}  // namespace legere
+
+// ==== legere/train/report.hpp
+// What a training run tells its caller: before the first step, on the way, and at the end.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace legere {
+
+struct FitPlan {
+  MicroBatching batching{};
+  Index bytes = 0;       ///< The estimated peak on the device.
+  Index steps = 0;       ///< In all stages.
+  Index steps_done = 0;  ///< More than 0 when the run resumes.
+  double seconds = 0;    ///< For the steps that are left, from a short trial. Dev scores come on top.
+};
+
+struct DevScore {
+  Index step = 0;
+  double score = 0;              ///< Accuracy or F1, in percent.
+  std::optional<double> loss{};  ///< Only if the run keeps the model of least loss.
+};
+
+/// A training sample as O2U ranks it.
+struct Suspect {
+  std::string id{};
+  std::size_t example = 0;              ///< Its position in the data.
+  std::optional<std::size_t> option{};  ///< If the sample judges one option alone.
+  std::size_t window = 0;
+  bool gold = false;       ///< The sample says that its window supports the labelled option.
+  double excess_loss = 0;  ///< Its loss less the mean loss, summed over the cycles' epochs.
+  bool dropped = false;
+};
+
+/// Under O2U, the losses and scores are those of the last stage.
+struct FitReport {
+  std::size_t samples = 0;
+  std::vector<double> losses{};  ///< The mean over each step's samples.
+  std::vector<DevScore> dev_scores{};
+  std::size_t unreachable = 0;     ///< Span answers that lie whole in no window, and so were not taught.
+  std::optional<DevScore> kept{};  ///< That of the resulting model.
+  bool stopped_early = false;
+  std::vector<Suspect> suspects{};  ///< The most suspect first.
+  double seconds = 0;               ///< Over all sittings of a resumed run.
+};
+
+}  // namespace legere
+
+// ==== legere/train/options.hpp
+// What a user asks of a training run.
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace legere {
+
+/// Where a run saves itself as it goes. The same call goes on from the last save, and the folder ends as a
+/// checkpoint.
+struct RunFolderOptions {
+  std::filesystem::path path{};     ///< If empty, the run lives in memory alone.
+  std::optional<int> save_every{};  ///< In steps. Unset, every five minutes or so.
+  bool overwrite = false;           ///< Allow a folder that holds another run or model, and replace that.
+  bool reuse = false;               ///< If the folder holds this very run, finished, take its result.
+};
+
+struct FitOptions {
+  /// Which of the models that were scored on the dev set is the result. Among equals it is the later.
+  enum class Keep : std::uint8_t { best_score, least_loss, last };
+  static constexpr std::array keep_names{"best-score", "least-loss", "last"};
+
+  int epochs = 3;
+  double learning_rate = 2e-5;  ///< The peak, reached after the warm-up; it then falls linearly towards 0.
+  /// Samples in an update: (question, option) pairs for the discriminator, questions for other cloze heads,
+  /// windows for span. 32, or 16 for span.
+  std::optional<int> batch_size{};
+  std::optional<int> max_steps{};   ///< Ends the run, and its schedule, before the epochs do.
+  std::optional<double> dropout{};  ///< In place of the checkpoint's rates.
+  std::uint64_t seed = 0;
+  double warm_up = 0.1;  ///< A share of all steps.
+  double clip_norm = 1;  ///< The largest norm of the whole gradient; 0 turns clipping off.
+  ProgressCallback on_progress{};
+  std::function<void(const DevScore&)> on_dev_score{};
+
+  Keep keep = Keep::best_score;
+  std::optional<int> dev_every{};  ///< In steps. Unset, after each epoch. The last step is always scored.
+  std::optional<int> patience{};   ///< Stop after this many dev scores in a row that are no better.
+  std::optional<double> memory{};  ///< The most to use on the device, in GB. Unset, what is free.
+  RunFolderOptions folder{};
+  Ranks ranks{};
+  /// Asked before each micro-batch. On true, the run saves itself and throws Interrupted.
+  std::function<bool()> should_stop{};
+  std::function<void(const FitPlan&)> on_plan{};  ///< Before the first step.
+  std::function<void(const std::string&)> on_warning{};
+  bool calibrate = true;  ///< For span, with a dev set: fit the confidence and the no-answer threshold on it.
+
+  void check() const {
+    const auto at_least_one = [](const char* what, std::optional<int> value) {
+      require(value.value_or(1) >= 1, what, " must be at least 1, not ", value.value_or(1));
+    };
+    at_least_one("epochs", epochs);
+    at_least_one("the batch size", batch_size);
+    at_least_one("the maximum of steps", max_steps);
+    at_least_one("the steps between dev scores", dev_every);
+    at_least_one("the steps between saves", folder.save_every);
+    at_least_one("the patience", patience);
+    require(std::isfinite(learning_rate) && learning_rate >= 0,
+            "the learning rate must not be negative, and is ", learning_rate);
+    const double rate = dropout.value_or(0);
+    require(rate >= 0 && rate < 1, "dropout must be at least 0 and below 1, not ", rate);
+    require(warm_up >= 0 && warm_up < 1, "the warm-up must be a share of at least 0 and below 1, not ",
+            warm_up);
+    require(clip_norm >= 0, "the clipping norm must not be negative, and is ", clip_norm);
+    require(memory.value_or(1) > 0, "the memory must be more than 0 GB, not ", memory.value_or(1));
+  }
+
+  /// Those that decide the result.
+  Json record() const {
+    return {{"epochs", epochs},
+            {"learning_rate", learning_rate},
+            {"batch_size", json_of(batch_size)},
+            {"max_steps", json_of(max_steps)},
+            {"dropout", json_of(dropout)},
+            {"seed", seed},
+            {"warm_up", warm_up},
+            {"clip_norm", clip_norm},
+            {"keep", json_of(keep_names, keep)},
+            {"dev_every", json_of(dev_every)},
+            {"patience", json_of(patience)}};
+  }
+
+  void stop_if_asked() const {
+    if (should_stop && should_stop()) throw Interrupted();
+  }
+};
+
+}  // namespace legere
+
+// ==== legere/pipeline/engine.hpp
+// Predicting, training and saving, over erased policies. Policies are called once for each sample or step,
+// where an indirect call costs nothing, so this is compiled once for each task and not for each pipeline.
+// The long members are defined outside the class, which lets a build compile them just once; those
+// that learn are in engine_training.hpp.
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace legere {
+
+struct LoadOptions {
+  ProgressCallback on_progress{};  ///< Of downloads.
+  bool for_training = false;  ///< Leave the packing of the weights to the first prediction, if there is one.
+};
+
+/// The interface of every Pipeline. Its const members may be called from any number of threads.
+template <class TaskType>
+class Engine {
+ public:
+  using Example = typename TaskType::Example;
+  using Result = typename TaskType::Result;
+  using Metrics = typename TaskType::Metrics;
+  using Member = Engine;  ///< What an ensemble holds of a pipeline.
+
+  /// Finds or downloads a checkpoint, for a caller that wants to look at it before it loads a pipeline.
+  static Checkpoint open_checkpoint(const std::filesystem::path& folder_or_id,
+                                    const LoadOptions& options = {});
+
+  Result predict(const Example& example, const PredictOptions& options = {}) const {
+    return std::move(predict(std::span(&example, 1), options).front());
+  }
+
+  /// In the order of the examples. Faster than one at a time when the texts are short.
+  std::vector<Result> predict(std::span<const Example> examples, const PredictOptions& options = {}) const;
+
+  /// The official metrics, on labelled examples.
+  Metrics evaluate(std::span<const Example> examples, const PredictOptions& options = {}) const;
+
+  /// The official metrics of results already at hand.
+  static Metrics score(std::span<const Example> examples, std::span<const Result> results);
+
+  /// Fine-tunes from the unrounded values. If it throws, the pipeline is as it was.
+  FitReport fit(std::span<const Example> examples, const FitOptions& options = {}) {
+    return fit(examples, {}, options);
+  }
+
+  /// The same, scoring `dev` on the way, and keeping the model that does best on it.
+  FitReport fit(std::span<const Example> examples, std::span<const Example> dev, FitOptions options);
+
+  /// For span: fits the confidence and the no-answer threshold on labelled examples, as `fit` does on its dev
+  /// set. Returns the metrics on them that result.
+  Metrics calibrate(std::span<const Example> dev, const PredictOptions& options = {});
+
+  /// Writes a checkpoint folder: weights in fp32, config, tokenizer, and the settings in legere.json.
+  void save(const std::filesystem::path& folder, const SaveOptions& options = {}) const;
+
+  /// Throws what `predict` would throw about these examples, without running the model.
+  void check(std::span<const Example> examples) const;
+
+  /// Likewise for `fit`, which also needs every label to be there and to match its text.
+  void check_for_training(std::span<const Example> examples) const;
+
+  /// Each example's lengths, and the best score that the windows and the answer limit allow.
+  std::vector<Survey> survey(std::span<const Example> examples) const;
+
+  /// The mean loss over all samples of `examples` and its gradients, with dropout off.
+  Gradients gradients(std::span<const Example> examples) const;
+
+  /// Compares every tensor's gradient with finite differences. Needs Cpu<Fp64>, and suits tiny models.
+  GradientCheck check_gradients(std::span<const Example> examples, std::uint64_t seed = 0) const;
+
+  /// The head's tensors that the checkpoint lacks. `fit` makes them; until then `predict` and `save` refuse.
+  const std::vector<std::string>& new_tensors() const { return network_.missing_tensors(); }
+  /// The checkpoint's tensors that this model has no use for.
+  const std::vector<std::string>& unused_tensors() const { return network_.unused_tensors(); }
+  const Shape& shape() const { return network_.model().architecture().shape; }
+  const DeviceInfo& device() const { return network_.device().info(); }
+  /// The lengths and decoding rules in force, as `save` writes them.
+  Json settings() const { return task_.to_save(); }
+
+ protected:
+  struct Policies {
+    AnyEncoder encoder{};
+    typename TaskType::ErasedHead head{};
+    AnyLoss loss{};
+    AnyOptimizer optimizer{};
+    AnyLongInput long_input{};
+    std::shared_ptr<const Device> device{};
+    bool for_training = false;
+    bool long_input_is_default = false;  ///< The caller gave no value of it.
+  };
+
+  Engine(const Checkpoint& checkpoint, const Policies& policies);
+
+ private:
+  struct DevResult {
+    TaskType task;
+    Metrics metrics;
+  };
+
+  static DevResult score_dev(const TaskType& task, const Network& network, std::span<const Example> dev,
+                             PredictOptions options, bool calibrates);
+  Json identity(const TaskType& task, std::span<const Example> examples, std::span<const Example> dev) const;
+
+  AnyLoss loss_;
+  AnyOptimizer optimizer_;
+  Network network_;
+  TaskType task_;
+};
+
+template <class T>
+Engine<T>::Engine(const Checkpoint& checkpoint, const Policies& policies)
+    : loss_(policies.loss),
+      optimizer_(policies.optimizer),
+      network_(checkpoint, policies.encoder, policies.head, policies.device, policies.long_input.fusion),
+      task_(policies.head, policies.long_input, network_) {
+  if (const auto problem = pairing_problem(T::kind, policies.head, loss_, policies.long_input))
+    fail(*problem);
+  require(
+      !policies.long_input_is_default || policies.long_input.shares_passage ||
+          !checkpoint.settings_for(T::kind).get("shares_passage", false),
+      checkpoint.name,
+      " was trained with SharedPassage; name that policy, or pass load a value of another to read with it");
+  if (network_.is_ready() && !policies.for_training) network_.packed();
+}
+
+template <class T>
+Checkpoint Engine<T>::open_checkpoint(const std::filesystem::path& folder_or_id, const LoadOptions& options) {
+  return Checkpoint::open(folder_or_id.string(), options.on_progress);
+}
+
+template <class T>
+auto Engine<T>::predict(std::span<const Example> examples, const PredictOptions& options) const
+    -> std::vector<Result> {
+  if (!options.keep_going) {
+    check(examples);
+    return predict_in_shares(task_, network_, examples, options);
+  }
+  std::vector<Result> results(examples.size());
+  std::vector<Example> sound;
+  for (std::size_t i = 0; i < examples.size(); ++i) {
+    try {
+      check(examples.subspan(i, 1));
+      sound.push_back(examples[i]);
+    } catch (const Error& error) {
+      results[i].error = error.what();
+    }
+  }
+  std::vector<Result> answered = predict_in_shares(task_, network_, std::span<const Example>(sound), options);
+  auto next = answered.begin();
+  for (Result& result : results) {
+    if (result.error.empty()) result = std::move(*next++);
+  }
+  return results;
+}
+
+template <class T>
+auto Engine<T>::evaluate(std::span<const Example> examples, const PredictOptions& options) const -> Metrics {
+  require_labels(examples);
+  return score(examples, predict(examples, options));
+}
+
+template <class T>
+auto Engine<T>::score(std::span<const Example> examples, std::span<const Result> results) -> Metrics {
+  for (const Result& result : results) require(result.error.empty(), result.error);
+  return T::score(examples, results);
+}
+
+template <class T>
+void Engine<T>::save(const std::filesystem::path& folder, const SaveOptions& options) const {
+  save_checkpoint(network_, task_.head(), task_.to_save(), folder, options);
+}
+
+template <class T>
+void Engine<T>::check(std::span<const Example> examples) const {
+  task_.check(examples);
+}
+
+template <class T>
+std::vector<Survey> Engine<T>::survey(std::span<const Example> examples) const {
+  check(examples);
+  return task_.survey(examples);
+}
+
+#ifdef LEGERE_PRECOMPILED
+extern template class Engine<ClozeTask>;
+extern template class Engine<SpanTask>;
+#endif
+
+}  // namespace legere
+
 // ==== legere/pipeline/run_identity.hpp
 // What makes a training run the same run: its settings by name, and fingerprints of its data and weights.
 // They guard against mistakes, not against forgery.
@@ -18891,148 +20185,6 @@ class MemoryPlan {
   Index available_;
   Index fixed_ =
       300'000'000;  ///< Libraries' buffers, the data, a head's logits, and a tensor on its way to a file.
-};
-
-}  // namespace legere
-
-// ==== legere/train/report.hpp
-// What a training run tells its caller: before the first step, on the way, and at the end.
-
-#include <optional>
-#include <string>
-#include <vector>
-
-namespace legere {
-
-struct FitPlan {
-  MicroBatching batching{};
-  Index bytes = 0;       ///< The estimated peak on the device.
-  Index steps = 0;       ///< In all stages.
-  Index steps_done = 0;  ///< More than 0 when the run resumes.
-  double seconds = 0;    ///< For the steps that are left, from a short trial. Dev scores come on top.
-};
-
-struct DevScore {
-  Index step = 0;
-  double score = 0;              ///< Accuracy or F1, in percent.
-  std::optional<double> loss{};  ///< Only if the run keeps the model of least loss.
-};
-
-/// A training sample as O2U ranks it.
-struct Suspect {
-  std::string id{};
-  std::size_t example = 0;              ///< Its position in the data.
-  std::optional<std::size_t> option{};  ///< If the sample judges one option alone.
-  std::size_t window = 0;
-  bool gold = false;       ///< The sample says that its window supports the labelled option.
-  double excess_loss = 0;  ///< Its loss less the mean loss, summed over the cycles' epochs.
-  bool dropped = false;
-};
-
-/// Under O2U, the losses and scores are those of the last stage.
-struct FitReport {
-  std::size_t samples = 0;
-  std::vector<double> losses{};  ///< The mean over each step's samples.
-  std::vector<DevScore> dev_scores{};
-  std::size_t unreachable = 0;     ///< Span answers that lie whole in no window, and so were not taught.
-  std::optional<DevScore> kept{};  ///< That of the resulting model.
-  bool stopped_early = false;
-  std::vector<Suspect> suspects{};  ///< The most suspect first.
-  double seconds = 0;               ///< Over all sittings of a resumed run.
-};
-
-}  // namespace legere
-
-// ==== legere/train/options.hpp
-// What a user asks of a training run.
-
-#include <array>
-#include <cmath>
-#include <cstdint>
-#include <filesystem>
-#include <functional>
-#include <optional>
-#include <string>
-
-namespace legere {
-
-/// Where a run saves itself as it goes. The same call goes on from the last save, and the folder ends as a
-/// checkpoint.
-struct RunFolderOptions {
-  std::filesystem::path path{};     ///< If empty, the run lives in memory alone.
-  std::optional<int> save_every{};  ///< In steps. Unset, every five minutes or so.
-  bool overwrite = false;           ///< Allow a folder that holds another run or model, and replace that.
-  bool reuse = false;               ///< If the folder holds this very run, finished, take its result.
-};
-
-struct FitOptions {
-  /// Which of the models that were scored on the dev set is the result. Among equals it is the later.
-  enum class Keep : std::uint8_t { best_score, least_loss, last };
-  static constexpr std::array keep_names{"best-score", "least-loss", "last"};
-
-  int epochs = 3;
-  double learning_rate = 2e-5;  ///< The peak, reached after the warm-up; it then falls linearly towards 0.
-  /// Samples in an update: (question, option) pairs for the discriminator, questions for other cloze heads,
-  /// windows for span. 32, or 16 for span.
-  std::optional<int> batch_size{};
-  std::optional<int> max_steps{};   ///< Ends the run, and its schedule, before the epochs do.
-  std::optional<double> dropout{};  ///< In place of the checkpoint's rates.
-  std::uint64_t seed = 0;
-  double warm_up = 0.1;  ///< A share of all steps.
-  double clip_norm = 1;  ///< The largest norm of the whole gradient; 0 turns clipping off.
-  ProgressCallback on_progress{};
-  std::function<void(const DevScore&)> on_dev_score{};
-
-  Keep keep = Keep::best_score;
-  std::optional<int> dev_every{};  ///< In steps. Unset, after each epoch. The last step is always scored.
-  std::optional<int> patience{};   ///< Stop after this many dev scores in a row that are no better.
-  std::optional<double> memory{};  ///< The most to use on the device, in GB. Unset, what is free.
-  RunFolderOptions folder{};
-  Ranks ranks{};
-  /// Asked before each micro-batch. On true, the run saves itself and throws Interrupted.
-  std::function<bool()> should_stop{};
-  std::function<void(const FitPlan&)> on_plan{};  ///< Before the first step.
-  std::function<void(const std::string&)> on_warning{};
-  bool calibrate = true;  ///< For span, with a dev set: fit the confidence and the no-answer threshold on it.
-
-  void check() const {
-    const auto at_least_one = [](const char* what, std::optional<int> value) {
-      require(value.value_or(1) >= 1, what, " must be at least 1, not ", value.value_or(1));
-    };
-    at_least_one("epochs", epochs);
-    at_least_one("the batch size", batch_size);
-    at_least_one("the maximum of steps", max_steps);
-    at_least_one("the steps between dev scores", dev_every);
-    at_least_one("the steps between saves", folder.save_every);
-    at_least_one("the patience", patience);
-    require(std::isfinite(learning_rate) && learning_rate >= 0,
-            "the learning rate must not be negative, and is ", learning_rate);
-    const double rate = dropout.value_or(0);
-    require(rate >= 0 && rate < 1, "dropout must be at least 0 and below 1, not ", rate);
-    require(warm_up >= 0 && warm_up < 1, "the warm-up must be a share of at least 0 and below 1, not ",
-            warm_up);
-    require(clip_norm >= 0, "the clipping norm must not be negative, and is ", clip_norm);
-    require(memory.value_or(1) > 0, "the memory must be more than 0 GB, not ", memory.value_or(1));
-  }
-
-  /// Those that decide the result.
-  Json record() const {
-    return {{"epochs", epochs},
-            {"learning_rate", learning_rate},
-            {"batch_size", json_of(batch_size)},
-            {"max_steps", json_of(max_steps)},
-            {"dropout", json_of(dropout)},
-            {"seed", seed},
-            {"warm_up", warm_up},
-            {"clip_norm", clip_norm},
-            {"keep", json_of(keep_names, keep)},
-            {"dev_every", json_of(dev_every)},
-            {"patience", json_of(patience)}};
-  }
-
-  void stop_if_asked() const {
-    if (should_stop && should_stop()) throw Interrupted();
-  }
 };
 
 }  // namespace legere
@@ -20163,1132 +21315,15 @@ inline Fitted fit_network(const Network& start, const FitJob& job, const FitOpti
 
 }  // namespace legere
 
-// ==== legere/pipeline/save.hpp
-// Writing a model as a checkpoint folder that legere and transformers both load.
+// ==== legere/pipeline/engine_training.hpp
+// The members of Engine that learn from labels: fitting, calibrating and gradients.
 
-#include <filesystem>
-#include <string>
-#include <system_error>
-#include <utility>
-#include <vector>
-
-namespace legere {
-
-struct SaveOptions {
-  /// A model that legere saved is always replaced. With this, so are other files of the same names.
-  bool overwrite = false;
-};
-
-namespace detail {
-
-/// legere has no use for a pooler, but transformers' bare encoders expect theirs.
-inline void add_pooler(const Network& network, std::vector<TensorToWrite>& tensors) {
-  const nn::Architecture& architecture = network.model().architecture();
-  const Weights& weights = network.checkpoint().weights;
-  for (const char* suffix : {"pooler.dense.weight", "pooler.dense.bias", "pooler.weight", "pooler.bias"}) {
-    const std::string name = architecture.in_encoder(suffix);
-    if (const StoredTensor* tensor = weights.find(stored_name(weights, architecture, name))) {
-      tensors.push_back({name, tensor->shape(), [tensor](std::span<float> out) { tensor->read(0, out); }});
-    }
-  }
-}
-
-inline Json config_to_save(const Network& network, const std::string& transformers_class) {
-  const nn::Architecture& architecture = network.model().architecture();
-  Json config = network.checkpoint().config.values();
-  // The labels of a classifier that the checkpoint once had would set the width of transformers' span head.
-  for (const char* key :
-       {"_name_or_path", "torch_dtype", "num_labels", "_num_labels", "id2label", "label2id"}) {
-    config.erase(key);
-  }
-  config["architectures"] = {architecture.class_prefix + transformers_class};
-  config["dtype"] = "float32";
-  if (!architecture.tied_decoder) config["tie_word_embeddings"] = false;
-  return config;
-}
-
-/// Files are written here first, so a failure (a full disk, say) leaves the destination as it was.
-class StagingFolder {
- public:
-  explicit StagingFolder(const std::filesystem::path& destination)
-      : path_(temporary_sibling(destination / "model")) {
-    std::filesystem::create_directories(path_);
-  }
-  StagingFolder(const StagingFolder&) = delete;
-  StagingFolder& operator=(const StagingFolder&) = delete;
-  ~StagingFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
-
-  const std::filesystem::path& path() const { return path_; }
-
-  void move_files_up(bool overwrite) const {
-    const std::vector<std::filesystem::path> files{std::filesystem::directory_iterator(path_), {}};
-    const auto target = [&](const std::filesystem::path& file) {
-      return path_.parent_path() / file.filename();
-    };
-    for (const auto& file : files) {
-      require(overwrite || !std::filesystem::exists(target(file)), target(file).string(),
-              ": exists, and is not part of a model that legere saved; choose another folder, or allow "
-              "overwriting");
-    }
-    for (const auto& file : files) std::filesystem::rename(file, target(file));
-    sync_folder(path_.parent_path());
-  }
-
- private:
-  std::filesystem::path path_;
-};
-
-}  // namespace detail
-
-inline void save_checkpoint(const Network& network, const AnyHead& head, Json settings,
-                            const std::filesystem::path& folder, const SaveOptions& options) {
-  const nn::Model& model = network.model();
-  const std::string transformers_class =
-      model.fuses() ? "Model" : head.transformers_class(model.architecture());
-  std::vector<TensorToWrite> tensors;
-  add_parameters(tensors, model.table(), network.values());
-  if (transformers_class == "Model") detail::add_pooler(network, tensors);
-  settings["format"] = settings_format;
-  settings["head"] = head.name;
-  if (model.fuses()) settings["fuses_windows"] = true;
-  try {
-    const detail::StagingFolder staging(folder);
-    write_safetensors(staging.path() / "model.safetensors", tensors);
-    write_json(staging.path() / "config.json", detail::config_to_save(network, transformers_class));
-    write_json(staging.path() / settings_file, settings);
-    network.tokenizer().save(staging.path());
-    staging.move_files_up(options.overwrite || std::filesystem::exists(folder / settings_file));
-  } catch (const std::filesystem::filesystem_error& error) {
-    fail(folder.string(), ": cannot save: ", error.code().message());
-  }
-}
-
-}  // namespace legere
-
-// ==== legere/pipeline/sharding.hpp
-// Prediction over several ranks: each takes a share of the examples, and all get every result.
-
-#include <span>
-#include <vector>
-
-namespace legere {
-
-// Results travel between ranks whole, as JSON.
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TextRange, begin, end)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, text, start, end, bytes, score, confidence, document)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Answer, text, start, end, bytes, score, confidence, document, spans,
-                                   question_cut, no_answer_score, no_answer_confidence)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WindowScores, bytes, scores)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Choice, index, option, logits, scores, probabilities, question_cut, head,
-                                   windows)
-
-template <class TaskType>
-auto predict_in_shares(const TaskType& task, const Network& network,
-                       std::span<const typename TaskType::Example> examples, const PredictOptions& options) {
-  if (options.ranks.count() == 1) return task.predict(network, examples, options);
-  const auto own = options.ranks.share(examples, [](const auto& example) { return 1 + text_size(example); });
-  std::vector<typename TaskType::Result> results;
-  for (const Json& share :
-       options.ranks.together([&] { return Json(task.predict(network, own, options)); })) {
-    for (const Json& result : share) result.get_to(results.emplace_back());
-  }
-  return results;
-}
-
-}  // namespace legere
-
-// ==== legere/task/calibration.hpp
-// From a question's raw span scores to confidences, and to the decision to abstain.
-//
-//     confidence = ceiling * softmax(scores / temperature)
-//
-// The softmax is over the 20 best spans and "no answer", whose score is first lowered by the threshold. Both
-// steps keep the order of the candidates, and their confidences never sum to more than 1.
-
-#include <algorithm>
-#include <cmath>
-#include <vector>
-
-namespace legere {
-
-struct Calibration {
-  static constexpr std::size_t rivals = 20;
-
-  double temperature = 1;
-  double ceiling = 1;    ///< The chance that any of the candidates is right.
-  double threshold = 0;  ///< By how much "no answer" must outscore the best span.
-
-  friend bool operator==(const Calibration&, const Calibration&) = default;
-
-  static Calibration read(const Config& saved) {
-    const Calibration read{saved.get("temperature", 1.0), saved.get("confidence_ceiling", 1.0),
-                           saved.get("no_answer_threshold", 0.0)};
-    require(read.temperature > 0 && read.ceiling > 0 && read.ceiling <= 1, saved.source(),
-            ": temperature must be above 0, and confidence_ceiling above 0 and at most 1");
-    return read;
-  }
-
-  Json to_save() const {
-    if (*this == Calibration{}) return Json::object();
-    return {
-        {"temperature", temperature}, {"confidence_ceiling", ceiling}, {"no_answer_threshold", threshold}};
-  }
-
-  /// ln of the softmax's denominator. "No answer" always takes part, so that a lone span is not certain for
-  /// being alone.
-  double log_total(const Answer& raw) const {
-    std::vector<double> scores{(raw.no_answer_score - threshold) / temperature};
-    for (std::size_t i = 0; i < std::min(rivals, raw.spans.size()); ++i)
-      scores.push_back(raw.spans[i].score / temperature);
-    return log_sum_exp(scores);
-  }
-
-  bool abstains(const Answer& raw, bool may_abstain) const {
-    return raw.spans.empty() || (may_abstain && raw.no_answer_score - threshold > raw.spans.front().score);
-  }
-
-  /// The score that `apply` would give its answer.
-  double winning_score(const Answer& raw, bool may_abstain) const {
-    return abstains(raw, may_abstain) ? raw.no_answer_score - threshold : raw.spans.front().score;
-  }
-
-  double confidence(double score, double total) const {
-    return ceiling * std::exp(score / temperature - total);
-  }
-
-  /// Chooses the answer, and sets every confidence. `answer` lists at least the 20 best spans that there are.
-  void apply(Answer& answer, bool may_abstain) const {
-    const double total = log_total(answer);
-    for (Candidate& span : answer.spans) span.confidence = confidence(span.score, total);
-    const Candidate none{.score = answer.no_answer_score,
-                         .confidence = confidence(answer.no_answer_score - threshold, total)};
-    answer.no_answer_confidence = may_abstain || answer.spans.empty() ? none.confidence : 0;
-    static_cast<Candidate&>(answer) = abstains(answer, may_abstain) ? none : answer.spans.front();
-  }
-};
-
-}  // namespace legere
-
-// ==== legere/pipeline/calibrate.hpp
-// Fitting a Calibration to a model's answers on labelled questions: first the threshold, for the best F1, and
-// then the temperature and the ceiling, so that a confidence is the chance of an exact match.
-
-#include <algorithm>
-#include <cmath>
-#include <limits>
-#include <span>
-#include <string>
-#include <utility>
-#include <vector>
-
-namespace legere {
-namespace detail {
-
-/// Midway between two questions' margins; among equals, the nearest to 0.
-inline double best_threshold(std::span<const SpanExample> examples, std::span<const Answer> answers) {
-  std::vector<std::string> texts(answers.size());
-  const std::vector<double> abstaining = score(examples, texts).f1_each;
-  for (std::size_t i = 0; i < answers.size(); ++i)
-    texts[i] = answers[i].spans.empty() ? "" : answers[i].spans[0].text;
-  const std::vector<double> answering = score(examples, texts).f1_each;
-
-  std::vector<std::pair<double, double>> margins;  // With what answering gains.
-  for (std::size_t i = 0; i < answers.size(); ++i) {
-    if (answers[i].spans.empty()) continue;
-    margins.emplace_back(answers[i].no_answer_score - answers[i].spans[0].score,
-                         answering[i] - abstaining[i]);
-  }
-  if (margins.empty()) return 0;
-  std::ranges::sort(margins);
-  double best = std::min(0.0, margins.front().first - 1);
-  double best_gain = 0;
-  double gain = 0;
-  for (std::size_t i = 0; i < margins.size(); ++i) {
-    gain += margins[i].second;
-    const double low = margins[i].first;
-    const double high = i + 1 < margins.size() ? margins[i + 1].first : std::max(low + 2, 1.0);
-    const double threshold = low <= 0 && 0 < high ? 0 : (low + high) / 2;
-    const bool ties = std::abs(gain - best_gain) < 1e-9;
-    if (low < high && (ties ? std::abs(threshold) < std::abs(best) : gain > best_gain)) {
-      best = threshold;
-      best_gain = gain;
-    }
-  }
-  return best;
-}
-
-/// The ceiling of least log loss, by bisection on the loss's slope, and that loss.
-inline std::pair<double, double> best_ceiling(std::span<const double> shares,
-                                              std::span<const double> targets) {
-  double low = 0;
-  double high = 1;
-  for (int round = 0; round < 20; ++round) {
-    const double ceiling = (low + high) / 2;
-    double slope = 0;
-    for (std::size_t i = 0; i < shares.size(); ++i)
-      slope += (1 - targets[i]) * shares[i] / (1 - ceiling * shares[i]) - targets[i] / ceiling;
-    (slope > 0 ? high : low) = ceiling;
-  }
-  const double ceiling = (low + high) / 2;
-  double loss = 0;
-  for (std::size_t i = 0; i < shares.size(); ++i) {
-    const double confidence = std::max(ceiling * shares[i], 1e-300);
-    loss -= targets[i] * std::log(confidence) + (1 - targets[i]) * std::log1p(-confidence);
-  }
-  return {ceiling, loss};
-}
-
-}  // namespace detail
-
-/// `answers` list their 20 best spans. The threshold stays 0 unless the model may abstain, and `examples` has
-/// questions both with and without an answer.
-inline Calibration fit_calibration(std::span<const SpanExample> examples, std::span<const Answer> answers,
-                                   bool may_abstain) {
-  Calibration best;
-  const std::size_t unanswerable = detail::count_unanswerable(examples);
-  if (may_abstain && unanswerable > 0 && unanswerable < examples.size())
-    best.threshold = detail::best_threshold(examples, answers);
-
-  std::vector<std::string> texts;
-  texts.reserve(answers.size());
-  for (const Answer& answer : answers)
-    texts.push_back(best.abstains(answer, may_abstain) ? "" : answer.spans[0].text);
-  // Platt's targets, just short of 0 and 1, keep a small dev set from teaching certainty.
-  std::vector<double> targets = score(examples, texts).exact_each;
-  const auto right = static_cast<double>(std::ranges::count(targets, 1.0));
-  for (double& target : targets)
-    target = target == 1 ? (right + 1) / (right + 2) : 1 / (answers.size() - right + 2);
-
-  double least_loss = std::numeric_limits<double>::infinity();
-  std::vector<double> shares(answers.size());
-  for (int eighths = -24; eighths <= 48; ++eighths) {
-    const Calibration tried{.temperature = std::exp2(eighths / 8.0), .threshold = best.threshold};
-    std::ranges::transform(answers, shares.begin(), [&](const Answer& answer) {
-      return tried.confidence(tried.winning_score(answer, may_abstain), tried.log_total(answer));
-    });
-    if (const auto [ceiling, loss] = detail::best_ceiling(shares, targets); loss < least_loss) {
-      least_loss = loss;
-      best = {tried.temperature, ceiling, tried.threshold};
-    }
-  }
-  return best;
-}
-
-}  // namespace legere
-
-// ==== legere/pipeline/span_decoder.hpp
-// The one span decoder, for evaluation in training, the library and the program.
-//
-// It is exact: of all spans from s to e that lie in one window, are at most the longest allowed and start and
-// end where answers may, it keeps the best by the raw score  start_s + end_e.  Raw scores compare across
-// windows and documents, which a softmax for each window would not. A piece of text counts once, at its best
-// score. "No answer" scores  start_0 + end_0  in the window where that is least.
-
-#include <algorithm>
-#include <cmath>
-#include <limits>
 #include <map>
-#include <memory>
-#include <set>
-#include <utility>
-#include <vector>
-
-namespace legere {
-
-/// Takes one question's windows one at a time, in memory that does not grow with their number.
-class SpanDecoder {
- public:
-  struct Rules {
-    std::size_t max_answer_length = 64;
-    bool no_answer = false;
-    std::size_t top_k = 1;
-    bool disjoint = false;  ///< Each of the top k is the best that overlaps none before it.
-    Calibration calibration{};
-  };
-
-  SpanDecoder(TokenizedDocuments documents, const Rules& rules)
-      : documents_(std::move(documents)),
-        rules_(rules),
-        capacity_(std::max(candidates_needed(rules), Calibration::rivals)) {}
-
-  /// `logits` is [sequence length, 2], and the window's first token is its row `first_row`.
-  void add_window(const Logits& logits, DocumentWindow in, std::size_t first_row) {
-    null_score_ = std::min(null_score_, no_answer_score(logits));
-    const TokenRange window = in.tokens;
-    const auto& tokens = documents_[in.document]->tokens();
-    const auto row = [&](std::size_t token) { return logits.row(first_row + token - window.begin); };
-    for (std::size_t start = window.begin; start < window.end; ++start) {
-      if (!tokens[start].may_start) continue;
-      const double start_logit = row(start)[0];
-      const std::size_t limit = std::min(window.end, start + rules_.max_answer_length);
-      for (std::size_t end = start; end < limit; ++end) {
-        const double score = start_logit + row(end)[1];
-        if (score >= threshold_ && tokens[end].may_end)
-          keep({score, {in.document, {tokens[start].bytes.begin, tokens[end].bytes.end}}});
-      }
-    }
-  }
-
-  Answer finish() const {
-    Answer answer;
-    answer.no_answer_score = null_score_;
-    for (const auto& [score, place] : best_)
-      answer.spans.push_back({.bytes = place.bytes, .score = score, .document = place.document});
-    rules_.calibration.apply(answer, rules_.no_answer);
-    if (rules_.disjoint) drop_overlapping(answer.spans);
-    answer.spans.resize(std::min(answer.spans.size(), rules_.top_k));
-    answer.spans.shrink_to_fit();
-    add_texts(answer.spans);
-    if (answer.bytes.size() > 0) static_cast<Candidate&>(answer) = answer.spans.front();
-    return answer;
-  }
-
- private:
-  void add_texts(std::vector<Candidate>& spans) const {
-    std::map<std::size_t, std::vector<Candidate*>> by_document;
-    for (Candidate& span : spans) by_document[span.document].push_back(&span);
-    for (const auto& [document, own] : by_document) {
-      const std::string_view text = documents_[document]->text();
-      std::vector<TextRange> bytes(own.size());
-      std::ranges::transform(own, bytes.begin(), &Candidate::bytes);
-      const std::vector<TextRange> code_points = to_code_points(text, bytes);
-      for (std::size_t i = 0; i < own.size(); ++i) {
-        own[i]->text = text.substr(bytes[i].begin, bytes[i].size());
-        own[i]->start = code_points[i].begin;
-        own[i]->end = code_points[i].end;
-      }
-    }
-  }
-
-  /// A span of up to L tokens overlaps fewer than 2 L² others. The margin is for tokens that share a
-  /// character.
-  static std::size_t candidates_needed(const Rules& rules) {
-    if (!rules.disjoint) return rules.top_k;
-    const double overlapped = 2 * std::pow(rules.max_answer_length + 4.0, 2);
-    return static_cast<std::size_t>(std::min(1 + (rules.top_k - 1) * overlapped, 1e18));
-  }
-
-  struct Scored {
-    double score;
-    SpanPlace place;
-
-    /// Best first; among equals, the earlier and then the shorter.
-    bool operator<(const Scored& other) const {
-      return score != other.score ? score > other.score : place < other.place;
-    }
-  };
-
-  void keep(const Scored& span) {
-    const auto [known, is_new] = scores_.try_emplace(span.place, span.score);
-    if (!is_new) {
-      if (known->second >= span.score) return;
-      best_.erase({std::exchange(known->second, span.score), span.place});
-    }
-    best_.insert(span);
-    if (best_.size() > capacity_) scores_.erase(best_.extract(std::prev(best_.end())).value().place);
-    if (best_.size() == capacity_) threshold_ = best_.rbegin()->score;
-  }
-
-  TokenizedDocuments documents_;
-  Rules rules_;
-  std::size_t capacity_;
-  std::set<Scored> best_;
-  std::map<SpanPlace, double> scores_;  ///< Of the spans in `best_`.
-  double threshold_ = -std::numeric_limits<double>::infinity();
-  double null_score_ = std::numeric_limits<double>::infinity();
-};
-
-}  // namespace legere
-
-// ==== legere/pipeline/span_reader.hpp
-// From a span question to the sequences that the encoder reads: a window of one document in each.
-
-#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
 
 namespace legere {
-
-struct SpanQuestion {
-  TokenIds ids{};
-  bool cut = false;
-  TokenizedDocuments documents{};
-  std::vector<DocumentWindow> windows{};
-};
-
-class SpanReader {
- public:
-  using Cache = Passages<TokenizedPassage>;
-
-  SpanReader(AnyLongInput long_input, const Network& network, AnswerEdges edges)
-      : windowing_(std::move(long_input), Task::span, network),
-        tokenizer_(network.tokenizer()),
-        edges_(edges) {}
-
-  const Windowing& windowing() const { return windowing_; }
-  const AnswerEdges& edges() const { return edges_; }
-  void set_boundaries(Boundaries boundaries) { edges_.boundaries = boundaries; }
-
-  SpanQuestion prepare(const SpanExample& example, Cache& passages) const {
-    return detail::naming_example(example.id, [&] {
-      const auto [text, cut] = question_of(example);
-      SpanQuestion question{
-          tokenizer_.encode(std::string_view(text).substr(trim(text, {0, text.size()}).begin)).ids, cut};
-      // A dialogue comes newest turn first, so its oldest turns are the ones cut.
-      if (question.ids.size() > windowing_.longest_question()) {
-        question.ids.resize(windowing_.longest_question());
-        question.cut = true;
-      }
-      add_document(question, example.context, example.boundaries, passages);
-      for (const Document& other : example.other_documents)
-        add_document(question, other.text, other.boundaries, passages);
-      return question;
-    });
-  }
-
-  Sequence sequence(const SpanQuestion& question, DocumentWindow window) const {
-    return Sequence::pair(tokenizer_.pair_template(), question.ids,
-                          slice(question.documents[window.document]->ids(), window.tokens));
-  }
-
-  Index sequence_length(const SpanQuestion& question, DocumentWindow window) const {
-    return static_cast<Index>(Sequence::control_tokens(tokenizer_.pair_template()) + question.ids.size() +
-                              window.tokens.size());
-  }
-
- private:
-  void add_document(SpanQuestion& question, const SharedText& text, std::span<const TextRange> boundaries,
-                    Cache& passages) const {
-    if (edges_.boundaries != Boundaries::given) boundaries = {};
-    const auto tokenize = [&] { return TokenizedPassage(tokenizer_, text, edges_, boundaries); };
-    auto passage = passages.get(text, tokenize);
-    // Questions on one text may each bring their own boundaries.
-    if (!std::ranges::equal(passage->given_boundaries(), boundaries))
-      passage = std::make_shared<const TokenizedPassage>(tokenize());
-    for (const TokenRange tokens : windowing_.windows(passage->ids().size(), question.ids.size()))
-      question.windows.push_back({question.documents.size(), tokens});
-    question.documents.push_back(std::move(passage));
-  }
-
-  Windowing windowing_;
-  Tokenizer tokenizer_;
-  AnswerEdges edges_;
-};
-
-}  // namespace legere
-
-// ==== legere/pipeline/span_lessons.hpp
-// Training samples for the span task. A lesson is the windows that share one softmax: a single window, or all
-// of a question's.
-//
-//     L = (loss of the start + loss of the end) / 2
-//
-// The classes are "no answer", which is a sequence's first token, and the tokens that answers may start or
-// end with. A lone window without boundaries has all its tokens for classes, as in transformers.
-
-#include <algorithm>
-#include <map>
-#include <memory>
-#include <optional>
-#include <span>
-#include <utility>
-#include <vector>
-
-namespace legere {
-
-/// The tokens of the first document that training points at: the gold answer, widened to the boundaries.
-/// Nothing, for an unanswerable question.
-inline std::optional<TokenRange> gold_tokens(const SpanExample& example, const SpanQuestion& question) {
-  if (example.answers->empty()) return std::nullopt;
-  const TextRange bytes = locate_answer(example);
-  return detail::naming_example(example.id, [&] {
-    const TokenizedPassage& passage = *question.documents.front();
-    const std::optional<TokenRange> tokens = passage.tokens_of(bytes);
-    require(tokens.has_value(), "the answer holds nothing that the tokenizer keeps");
-    const std::optional<TokenRange> widened = passage.widened(*tokens);
-    require(widened.has_value(), "the answer lies outside the example's boundaries");
-    return widened;
-  });
-}
-
-class SpanLessons {
- public:
-  /// The set refers to `reader`, which must outlive it.
-  static TrainingSet training_set(const SpanReader& reader, std::span<const SpanExample> examples,
-                                  const LossFunction& loss) {
-    const auto lessons = std::make_shared<SpanLessons>(reader, loss);
-    TrainingSet set;
-    SpanReader::Cache passages(examples);
-    for (std::size_t i = 0; i < examples.size(); ++i) lessons->add(examples[i], i, passages, set);
-    set.build = [lessons](std::span<const std::size_t> numbers, BatchQueue&) {
-      std::vector<Sample> samples;
-      samples.reserve(numbers.size());
-      for (const std::size_t number : numbers) samples.push_back(lessons->sample(number));
-      return samples;
-    };
-    return set;
-  }
-
-  SpanLessons(const SpanReader& reader, LossFunction loss) : reader_(&reader), loss_(std::move(loss)) {}
-
- private:
-  struct Lesson {
-    std::shared_ptr<const SpanQuestion> question;
-    std::span<const DocumentWindow> windows;
-    std::optional<TokenRange> answer;  ///< Only if it lies whole in one of the windows.
-  };
-
-  /// Where a class has its logit.
-  struct Place {
-    std::size_t window = 0;
-    std::size_t row = 0;
-  };
-
-  struct Classes {
-    std::vector<Place> places{};
-    std::size_t target = 0;
-  };
-
-  bool one_softmax() const { return reader_->windowing().policy().one_softmax; }
-
-  void add(const SpanExample& example, std::size_t position, SpanReader::Cache& passages, TrainingSet& set) {
-    const auto question = std::make_shared<const SpanQuestion>(reader_->prepare(example, passages));
-    const std::optional<TokenRange> answer = gold_tokens(example, *question);
-    const auto holds_answer = [&](DocumentWindow window) {
-      return answer && window.document == 0 && window.tokens.contains(*answer);
-    };
-    const std::span all(question->windows);
-    if (answer && std::ranges::none_of(all, holds_answer)) {
-      ++set.unreachable;
-      if (one_softmax()) return;  // It would teach that the whole passage has no answer.
-    }
-    const std::size_t each = one_softmax() ? all.size() : 1;
-    for (std::size_t first = 0; first < all.size(); first += each) {
-      const auto windows = all.subspan(first, each);
-      lessons_.push_back(
-          {question, windows, std::ranges::any_of(windows, holds_answer) ? answer : std::nullopt});
-      SampleOrigin& origin = set.origins.emplace_back(SampleOrigin{.example = position, .batch_share = each});
-      for (const DocumentWindow window : windows) {
-        const Index length = reader_->sequence_length(*question, window);
-        origin.tokens += length;
-        set.longest_sequence = std::max(set.longest_sequence, length);
-      }
-    }
-  }
-
-  /// `side` is 0 for the start and 1 for the end. Every window's first token is its row `first_row`.
-  Classes classes(const Lesson& lesson, std::span<const Logits> logits, std::size_t first_row,
-                  std::size_t side) const {
-    const TokenizedDocuments& documents = lesson.question->documents;
-    const std::size_t gold = !lesson.answer ? 0 : side == 0 ? lesson.answer->begin : lesson.answer->end - 1;
-    Classes found;
-    if (!one_softmax() && !documents[lesson.windows.front().document]->is_bounded()) {
-      for (std::size_t row = 0; row < logits.front().rows(); ++row) found.places.push_back({0, row});
-      if (lesson.answer) found.target = first_row + gold - lesson.windows.front().tokens.begin;
-      return found;
-    }
-
-    const auto logit = [&](Place place) { return logits[place.window].row(place.row)[side]; };
-    found.places.push_back(
-        {static_cast<std::size_t>(std::ranges::min_element(logits, {}, no_answer_score) - logits.begin()),
-         0});
-    std::map<std::pair<std::size_t, std::size_t>, std::size_t> class_of;  // By document and token.
-    for (std::size_t w = 0; w < lesson.windows.size(); ++w) {
-      const auto [document, tokens] = lesson.windows[w];
-      for (std::size_t token = tokens.begin; token < tokens.end; ++token) {
-        const TokenizedPassage::Token& edges = documents[document]->tokens()[token];
-        const bool is_gold = lesson.answer && document == 0 && token == gold;
-        if (!is_gold && !(side == 0 ? edges.may_start : edges.may_end)) continue;
-        const Place place{w, first_row + token - tokens.begin};
-        const auto [known, is_new] = class_of.try_emplace({document, token}, found.places.size());
-        if (is_new) found.places.push_back(place);
-        if (logit(place) > logit(found.places[known->second])) found.places[known->second] = place;
-        if (is_gold) found.target = known->second;
-      }
-    }
-    return found;
-  }
-
-  double loss(const Lesson& lesson, std::span<const Logits> logits, std::size_t first_row) const {
-    double total = 0;
-    for (std::size_t side = 0; side < 2; ++side) {
-      const auto [places, target] = classes(lesson, logits, first_row, side);
-      std::vector<double> values;
-      values.reserve(places.size());
-      for (const auto [window, row] : places) values.push_back(logits[window].row(row)[side]);
-      std::vector<double> gradient(places.size());
-      total += loss_(values, target, gradient);
-      for (std::size_t i = 0; i < places.size(); ++i)
-        logits[places[i].window].gradient_at(places[i].row, side) += gradient[i] / 2;
-    }
-    return total / 2;
-  }
-
-  Sample sample(std::size_t number) const {
-    const Lesson& lesson = lessons_[number];
-    Sample result;
-    for (std::size_t w = 0; w < lesson.windows.size(); ++w) {
-      result.sequences.push_back(reader_->sequence(*lesson.question, lesson.windows[w]));
-      result.sequences.back().key = RandomKey{number}[w];
-    }
-    result.loss = [this, &lesson, first_row = result.sequences.front().passage_begin](
-                      std::span<const Logits> logits) { return loss(lesson, logits, first_row); };
-    return result;
-  }
-
-  const SpanReader* reader_;
-  LossFunction loss_;
-  std::vector<Lesson> lessons_;
-};
-
-}  // namespace legere
-
-// ==== legere/pipeline/span_task.hpp
-// The span task, as the engine sees it: from examples to answers, scores or training samples.
-
-#include <algorithm>
-#include <memory>
-#include <span>
-#include <string>
-#include <utility>
-#include <vector>
-
-namespace legere {
-
-class SpanTask {
- public:
-  using Example = SpanExample;
-  using Result = Answer;
-  using Metrics = SpanMetrics;
-  using ErasedHead = AnySpanHead;
-  static constexpr Task kind = Task::span;
-  static constexpr int usual_batch_size = 16;
-
-  SpanTask(AnySpanHead head, AnyLongInput long_input, const Network& network)
-      : head_(std::move(head)),
-        reader_(std::move(long_input), network,
-                edges_of(head_.given, network.checkpoint().settings_for(kind))) {
-    const Config saved = network.checkpoint().settings_for(kind);
-    max_answer_length_ = head_.given.max_answer_length.value_or(saved.get("max_answer_length", 64));
-    no_answer_ = head_.given.no_answer.value_or(saved.get("no_answer", false));
-    calibration_ = Calibration::read(saved);
-    require(max_answer_length_ >= 1, "the maximum answer length must be at least 1 token, not ",
-            max_answer_length_);
-  }
-
-  const AnyHead& head() const { return head_; }
-  const AnyLongInput& long_input() const { return reader_.windowing().policy(); }
-
-  Json to_save() const {
-    Json settings = reader_.windowing().to_save();
-    settings.update({{"max_answer_length", max_answer_length_},
-                     {"no_answer", no_answer_},
-                     {"whole_words", reader_.edges().whole_words},
-                     {"boundaries", json_of(boundaries_names, reader_.edges().boundaries)}});
-    settings.update(calibration_.to_save());
-    return settings;
-  }
-
-  /// Any text is a valid question and a valid passage.
-  void check(std::span<const Example> examples) const {
-    require_utf8_texts(examples);
-    for (const Example& example : examples) {
-      detail::naming_example(example.id, [&] {
-        question_of(example);
-        check_boundaries(example.context, example.boundaries);
-        for (const Document& other : example.other_documents) {
-          require_utf8(other.text);
-          check_boundaries(other.text, other.boundaries);
-        }
-      });
-    }
-  }
-
-  std::vector<Answer> predict(const Network& network, std::span<const Example> examples,
-                              const PredictOptions& options) const {
-    require(options.top_k >= 1, "top_k must be at least 1, not ", options.top_k);
-    const SpanDecoder::Rules rules{static_cast<std::size_t>(max_answer_length_), no_answer_,
-                                   static_cast<std::size_t>(options.top_k), options.disjoint, calibration_};
-    SpanReader::Cache passages(examples);
-    const auto enqueue = [&](const Example&, const SpanQuestion& question, BatchQueue& queue,
-                             Answer& answer) {
-      const auto decoder = std::make_shared<SpanDecoder>(question.documents, rules);
-      for (const DocumentWindow window : question.windows) {
-        Sequence input = reader_.sequence(question, window);
-        const std::size_t first_row = input.passage_begin;
-        queue.add(std::move(input),
-                  [=](const Logits& logits) { decoder->add_window(logits, window, first_row); });
-      }
-      queue.then([&answer, decoder, cut = question.cut] {
-        answer = decoder->finish();
-        answer.question_cut = cut;
-      });
-    };
-    return predict_each<Answer>(
-        network, examples, options,
-        [&](const Example& example) { return reader_.prepare(example, passages); }, enqueue);
-  }
-
-  /// Of each example's own `context`.
-  std::vector<Survey> survey(std::span<const Example> examples) const {
-    SpanReader::Cache passages(examples);
-    std::vector<Survey> surveys;
-    for (const Example& example : examples) {
-      const SpanQuestion question = reader_.prepare(example, passages);
-      const TokenizedPassage& passage = *question.documents.front();
-      const std::vector<TokenRange> windows =
-          reader_.windowing().windows(passage.ids().size(), question.ids.size());
-      Survey& survey = surveys.emplace_back(
-          Survey::of_lengths(question.ids.size(), question.cut, passage.ids().size(), windows));
-      if (!example.answers) continue;
-      if (example.answers->empty() && (no_answer_ || passage.ids().empty()))
-        survey.best_exact = survey.best_f1 = 1;
-      AnswerReach reach(passage, windows, max_answer_length_, survey);
-      for (const GoldAnswer& answer : *example.answers) reach.add(answer);
-    }
-    return surveys;
-  }
-
-  static Metrics score(std::span<const Example> examples, std::span<const Answer> answers) {
-    std::vector<std::string> texts(answers.size());
-    std::vector<double> confidences(answers.size());
-    std::ranges::transform(answers, texts.begin(), &Answer::text);
-    std::ranges::transform(answers, confidences.begin(), &Answer::confidence);
-    Metrics metrics = legere::score(examples, texts);
-    metrics.calibration_error = calibration_error(confidences, metrics.exact_each);
-    return metrics;
-  }
-
-  /// The task as it should decode after training on `examples`. Settings that the head gave stay as they are.
-  /// `begun` is the identity of the run that this one goes on with, if any.
-  SpanTask fitted_to(std::span<const Example> examples, const Json& begun) const {
-    require_labels(examples);
-    SpanTask fitted = calibrated_as({});
-    if (!head_.given.boundaries && !begun.empty() && !begun.contains("boundaries"))
-      fitted.reader_.set_boundaries(Boundaries::none);
-    SpanReader::Cache passages(examples);
-    for (const Example& example : examples) {
-      const std::optional<TokenRange> answer =
-          gold_tokens(example, fitted.reader_.prepare(example, passages));
-      if (!answer && !head_.given.no_answer) fitted.no_answer_ = true;
-      if (answer && !head_.given.max_answer_length)
-        fitted.max_answer_length_ = std::max(fitted.max_answer_length_, static_cast<int>(answer->size()));
-    }
-    return fitted;
-  }
-
-  /// The task calibrated on these answers, which it then decides again. They list their 20 best spans.
-  SpanTask calibrated_on(std::span<const Example> examples, std::span<Answer> answers) const {
-    SpanTask calibrated = *this;
-    calibrated.calibration_ = fit_calibration(examples, answers, no_answer_);
-    for (Answer& answer : answers) calibrated.calibration_.apply(answer, no_answer_);
-    return calibrated;
-  }
-
-  SpanTask calibrated_as(const Config& saved) const {
-    SpanTask calibrated = *this;
-    calibrated.calibration_ = Calibration::read(saved);
-    return calibrated;
-  }
-
-  /// The set refers to this task, which must outlive it.
-  TrainingSet training_set(std::span<const Example> examples, const LossFunction& loss) const {
-    require_labels(examples);
-    return SpanLessons::training_set(reader_, examples, loss);
-  }
-
- private:
-  /// A saved model that names no boundaries was trained without.
-  static AnswerEdges edges_of(const SpanSettings& given, const Config& saved) {
-    const auto name = saved.get<std::string>("boundaries", saved.values().empty() ? "given" : "none");
-    const auto* const found = std::ranges::find(boundaries_names, name);
-    require(found != boundaries_names.end(), saved.source(), ": boundaries must be one of ",
-            comma_separated(boundaries_names));
-    return {given.whole_words.value_or(saved.get("whole_words", true)),
-            given.boundaries.value_or(static_cast<Boundaries>(found - boundaries_names.begin()))};
-  }
-
-  void check_boundaries(std::string_view text, std::span<const TextRange> boundaries) const {
-    if (reader_.edges().boundaries == Boundaries::given) require_within(text, boundaries);
-  }
-
-  AnySpanHead head_;
-  SpanReader reader_;
-  int max_answer_length_ = 0;
-  bool no_answer_ = false;
-  Calibration calibration_;
-};
-
-}  // namespace legere
-
-// ==== legere/train/gradient_check.hpp
-// Looking at gradients, and checking them against finite differences: the test for a new head or loss.
-
-#include <algorithm>
-#include <cmath>
-#include <map>
-#include <numeric>
-#include <string>
-#include <vector>
-
-namespace legere {
-
-struct Gradients {
-  double loss = 0;                                       ///< The mean over all samples.
-  std::map<std::string, std::vector<double>> by_name{};  ///< Under the checkpoint's names, row-major.
-};
-
-/// The worst disagreement that was found, relative to the gradient's size.
-struct GradientCheck {
-  double error = 0;
-  std::string tensor{};
-};
-
-namespace detail {
-
-inline double whole_loss(Learner& learner, const TrainingSet& set, const std::optional<nn::Noise>& noise) {
-  const double weight = 1.0 / set.size();
-  return weight * learner.accumulate(set, set.all_numbers(), weight, noise).sum();
-}
-
-/// The elements of one of a parameter's named parts.
-inline Tensor part_of(Tensor whole, const nn::Parameter& parameter, std::size_t part) {
-  return whole.reshaped(1, whole.size())
-      .column_range(static_cast<Index>(part) * parameter.part_size(), parameter.part_size());
-}
-
-}  // namespace detail
-
-inline Gradients compute_gradients(Learner& learner, const TrainingSet& set,
-                                   const std::optional<nn::Noise>& noise) {
-  learner.device().zero(learner.parameters().gradients());
-  Gradients result{.loss = detail::whole_loss(learner, set, noise)};
-  for (nn::ParameterId id = 0; id < learner.table().size(); ++id) {
-    const nn::Parameter& parameter = learner.table()[id];
-    for (std::size_t part = 0; part < parameter.names.size(); ++part) {
-      const Tensor gradient = detail::part_of(learner.parameters().views()[id].gradient, parameter, part);
-      result.by_name[parameter.names[part]] = learner.device().downloaded(gradient);
-    }
-  }
-  return result;
-}
-
-/// Moves each tensor along a random direction d, with dropout on, and compares  gradient · d  with
-/// (L(θ + h d) - L(θ - h d)) / 2h.  In fp64 a right gradient agrees to about 1e-6.
-inline GradientCheck check_gradients(Learner& learner, const TrainingSet& set, RandomKey key) {
-  const Device& device = learner.device();
-  require(device.info().activation_type == DType::fp64, "checking gradients needs the backend Cpu<Fp64>");
-  constexpr double h = 1e-6;
-  constexpr double smallest_scale = 1e-3;  // Below it, the rounding of the two losses would show.
-  const nn::Noise noise{key[0]};
-  const Gradients gradients = compute_gradients(learner, set, noise);
-
-  GradientCheck worst;
-  for (nn::ParameterId id = 0; id < learner.table().size(); ++id) {
-    const nn::Parameter& parameter = learner.table()[id];
-    for (std::size_t part = 0; part < parameter.names.size(); ++part) {
-      const Tensor value = detail::part_of(learner.parameters().views()[id].value, parameter, part);
-      const std::vector<double> start = device.downloaded(value);
-      std::vector<double> direction(start.size());
-      for (std::size_t i = 0; i < start.size(); ++i) direction[i] = key[1][id][part][i].normal();
-
-      const auto loss_at = [&](double distance) {
-        std::vector<double> moved = start;
-        for (std::size_t i = 0; i < moved.size(); ++i) moved[i] += distance * direction[i];
-        device.upload(host_tensor(moved), value);
-        const double loss = detail::whole_loss(learner, set, noise);
-        device.upload(host_tensor(start), value);
-        return loss;
-      };
-      const double measured = (loss_at(h) - loss_at(-h)) / (2 * h);
-      const std::vector<double>& gradient = gradients.by_name.at(parameter.names[part]);
-      const double claimed = std::inner_product(gradient.begin(), gradient.end(), direction.begin(), 0.0);
-      const double error =
-          std::abs(measured - claimed) / std::max({std::abs(measured), std::abs(claimed), smallest_scale});
-      if (!(error <= worst.error)) worst = {error, parameter.names[part]};
-    }
-  }
-  return worst;
-}
-
-}  // namespace legere
-
-// ==== legere/pipeline/engine.hpp
-// Predicting, training and saving, over erased policies. Policies are called once for each sample or step,
-// where an indirect call costs nothing, so this is compiled once for each task and not for each pipeline.
-// The long members are defined outside the class, which lets a build compile them just once.
-
-#include <filesystem>
-#include <map>
-#include <memory>
-#include <span>
-#include <string>
-#include <utility>
-#include <vector>
-
-namespace legere {
-
-struct LoadOptions {
-  ProgressCallback on_progress{};  ///< Of downloads.
-  bool for_training = false;  ///< Leave the packing of the weights to the first prediction, if there is one.
-};
-
-/// The interface of every Pipeline. Its const members may be called from any number of threads.
-template <class TaskType>
-class Engine {
- public:
-  using Example = typename TaskType::Example;
-  using Result = typename TaskType::Result;
-  using Metrics = typename TaskType::Metrics;
-  using Member = Engine;  ///< What an ensemble holds of a pipeline.
-
-  /// Finds or downloads a checkpoint, for a caller that wants to look at it before it loads a pipeline.
-  static Checkpoint open_checkpoint(const std::filesystem::path& folder_or_id,
-                                    const LoadOptions& options = {});
-
-  Result predict(const Example& example, const PredictOptions& options = {}) const {
-    return std::move(predict(std::span(&example, 1), options).front());
-  }
-
-  /// In the order of the examples. Faster than one at a time when the texts are short.
-  std::vector<Result> predict(std::span<const Example> examples, const PredictOptions& options = {}) const;
-
-  /// The official metrics, on labelled examples.
-  Metrics evaluate(std::span<const Example> examples, const PredictOptions& options = {}) const;
-
-  /// The official metrics of results already at hand.
-  static Metrics score(std::span<const Example> examples, std::span<const Result> results);
-
-  /// Fine-tunes from the unrounded values. If it throws, the pipeline is as it was.
-  FitReport fit(std::span<const Example> examples, const FitOptions& options = {}) {
-    return fit(examples, {}, options);
-  }
-
-  /// The same, scoring `dev` on the way, and keeping the model that does best on it.
-  FitReport fit(std::span<const Example> examples, std::span<const Example> dev, FitOptions options);
-
-  /// For span: fits the confidence and the no-answer threshold on labelled examples, as `fit` does on its dev
-  /// set. Returns the metrics on them that result.
-  Metrics calibrate(std::span<const Example> dev, const PredictOptions& options = {});
-
-  /// Writes a checkpoint folder: weights in fp32, config, tokenizer, and the settings in legere.json.
-  void save(const std::filesystem::path& folder, const SaveOptions& options = {}) const;
-
-  /// Throws what `predict` would throw about these examples, without running the model.
-  void check(std::span<const Example> examples) const;
-
-  /// Likewise for `fit`, which also needs every label to be there and to match its text.
-  void check_for_training(std::span<const Example> examples) const;
-
-  /// Each example's lengths, and the best score that the windows and the answer limit allow.
-  std::vector<Survey> survey(std::span<const Example> examples) const;
-
-  /// The mean loss over all samples of `examples` and its gradients, with dropout off.
-  Gradients gradients(std::span<const Example> examples) const;
-
-  /// Compares every tensor's gradient with finite differences. Needs Cpu<Fp64>, and suits tiny models.
-  GradientCheck check_gradients(std::span<const Example> examples, std::uint64_t seed = 0) const;
-
-  /// The head's tensors that the checkpoint lacks. `fit` makes them; until then `predict` and `save` refuse.
-  const std::vector<std::string>& new_tensors() const { return network_.missing_tensors(); }
-  /// The checkpoint's tensors that this model has no use for.
-  const std::vector<std::string>& unused_tensors() const { return network_.unused_tensors(); }
-  const Shape& shape() const { return network_.model().architecture().shape; }
-  const DeviceInfo& device() const { return network_.device().info(); }
-  /// The lengths and decoding rules in force, as `save` writes them.
-  Json settings() const { return task_.to_save(); }
-
- protected:
-  struct Policies {
-    AnyEncoder encoder{};
-    typename TaskType::ErasedHead head{};
-    AnyLoss loss{};
-    AnyOptimizer optimizer{};
-    AnyLongInput long_input{};
-    std::shared_ptr<const Device> device{};
-    bool for_training = false;
-    bool long_input_is_default = false;  ///< The caller gave no value of it.
-  };
-
-  Engine(const Checkpoint& checkpoint, const Policies& policies);
-
- private:
-  struct DevResult {
-    TaskType task;
-    Metrics metrics;
-  };
-
-  static DevResult score_dev(const TaskType& task, const Network& network, std::span<const Example> dev,
-                             PredictOptions options, bool calibrates);
-  Json identity(const TaskType& task, std::span<const Example> examples, std::span<const Example> dev) const;
-
-  AnyLoss loss_;
-  AnyOptimizer optimizer_;
-  Network network_;
-  TaskType task_;
-};
-
-template <class T>
-Engine<T>::Engine(const Checkpoint& checkpoint, const Policies& policies)
-    : loss_(policies.loss),
-      optimizer_(policies.optimizer),
-      network_(checkpoint, policies.encoder, policies.head, policies.device, policies.long_input.fusion),
-      task_(policies.head, policies.long_input, network_) {
-  if (const auto problem = pairing_problem(T::kind, policies.head, loss_, policies.long_input))
-    fail(*problem);
-  require(
-      !policies.long_input_is_default || policies.long_input.shares_passage ||
-          !checkpoint.settings_for(T::kind).get("shares_passage", false),
-      checkpoint.name,
-      " was trained with SharedPassage; name that policy, or pass load a value of another to read with it");
-  if (network_.is_ready() && !policies.for_training) network_.packed();
-}
-
-template <class T>
-Checkpoint Engine<T>::open_checkpoint(const std::filesystem::path& folder_or_id, const LoadOptions& options) {
-  return Checkpoint::open(folder_or_id.string(), options.on_progress);
-}
-
-template <class T>
-auto Engine<T>::predict(std::span<const Example> examples, const PredictOptions& options) const
-    -> std::vector<Result> {
-  if (!options.keep_going) {
-    check(examples);
-    return predict_in_shares(task_, network_, examples, options);
-  }
-  std::vector<Result> results(examples.size());
-  std::vector<Example> sound;
-  for (std::size_t i = 0; i < examples.size(); ++i) {
-    try {
-      check(examples.subspan(i, 1));
-      sound.push_back(examples[i]);
-    } catch (const Error& error) {
-      results[i].error = error.what();
-    }
-  }
-  std::vector<Result> answered = predict_in_shares(task_, network_, std::span<const Example>(sound), options);
-  auto next = answered.begin();
-  for (Result& result : results) {
-    if (result.error.empty()) result = std::move(*next++);
-  }
-  return results;
-}
-
-template <class T>
-auto Engine<T>::evaluate(std::span<const Example> examples, const PredictOptions& options) const -> Metrics {
-  require_labels(examples);
-  return score(examples, predict(examples, options));
-}
-
-template <class T>
-auto Engine<T>::score(std::span<const Example> examples, std::span<const Result> results) -> Metrics {
-  for (const Result& result : results) require(result.error.empty(), result.error);
-  return T::score(examples, results);
-}
 
 template <class T>
 auto Engine<T>::score_dev(const T& task, const Network& network, std::span<const Example> dev,
@@ -21386,24 +21421,8 @@ Json Engine<T>::identity(const T& task, std::span<const Example> examples,
 }
 
 template <class T>
-void Engine<T>::save(const std::filesystem::path& folder, const SaveOptions& options) const {
-  save_checkpoint(network_, task_.head(), task_.to_save(), folder, options);
-}
-
-template <class T>
-void Engine<T>::check(std::span<const Example> examples) const {
-  task_.check(examples);
-}
-
-template <class T>
 void Engine<T>::check_for_training(std::span<const Example> examples) const {
   task_.training_set(examples, loss_.evaluate);
-}
-
-template <class T>
-std::vector<Survey> Engine<T>::survey(std::span<const Example> examples) const {
-  check(examples);
-  return task_.survey(examples);
 }
 
 template <class T>
@@ -21417,11 +21436,6 @@ GradientCheck Engine<T>::check_gradients(std::span<const Example> examples, std:
   Learner learner = network_.learner({});
   return legere::check_gradients(learner, task_.training_set(examples, loss_.evaluate), RandomKey{seed});
 }
-
-#ifdef LEGERE_PRECOMPILED
-extern template class Engine<ClozeTask>;
-extern template class Engine<SpanTask>;
-#endif
 
 }  // namespace legere
 
@@ -22024,7 +22038,10 @@ inline OrderedJson prediction_line(const std::string& id, const Answer& answer, 
   if (top_k > 1) {
     line["spans"] = OrderedJson::array();
     for (const Candidate& span : answer.spans) line["spans"].push_back(detail::span_fields(span));
-    if (answer.no_answer_confidence > 0) line["no_answer_confidence"] = answer.no_answer_confidence;
+    if (answer.no_answer_confidence > 0) {
+      line["no_answer_score"] = answer.no_answer_score;
+      line["no_answer_confidence"] = answer.no_answer_confidence;
+    }
   }
   if (answer.question_cut) line["question_cut"] = true;
   return line;
@@ -22126,6 +22143,7 @@ inline std::vector<Answer> read_predictions(std::span<const SpanExample> example
       answer.spans.push_back(detail::read_span_fields(span, example));
     if (answer.spans.empty() && answer.found()) answer.spans.push_back(answer);
     answer.question_cut = line.value("question_cut", false);
+    answer.no_answer_score = line.value("no_answer_score", 0.0);
     answer.no_answer_confidence = line.value("no_answer_confidence", 0.0);
   });
   return answers;
@@ -22401,7 +22419,7 @@ inline std::optional<TextRange> place_of(std::string_view text, const GoldAnswer
           : detail::find_answer(text, gold.text,
                                 std::min(text.size(), from - std::min(from, gold.text.size() - 1)));
   if (begin == std::string_view::npos || gold.text.empty()) return std::nullopt;
-  return TextRange{begin, begin + gold.text.size()};
+  return trim(text, {begin, begin + gold.text.size()});
 }
 
 /// The gold answer that `answer` overlaps, if any.
@@ -22726,7 +22744,7 @@ svg { max-width: 100%; vertical-align: top }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 td, th { padding: .1rem .6rem; text-align: right; vertical-align: top; white-space: nowrap }
-td:first-child, th:first-child { text-align: left; white-space: normal; min-width: 11rem }
+td:first-child, th:first-child { text-align: left; white-space: normal; min-width: 15rem }
 article td { border-top: 1px solid #eee }
 .best { font-weight: 600 }
 .bar { position: relative; width: 9rem; height: .5rem; margin-top: .5rem; background: #eee }

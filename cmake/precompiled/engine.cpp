@@ -1,5 +1,5 @@
 // Loading, predicting, training and saving, compiled once for the program, the examples and the tests.
-#include "legere/pipeline/engine.hpp"
+#include "legere/pipeline/engine_training.hpp"
 
 namespace legere {
 

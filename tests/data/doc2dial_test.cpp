@@ -22,9 +22,22 @@ TEST_CASE("a user turn before an agent turn is an example, with its history newe
   const std::string history = "user: My bike and dog? user: Hello";
   const std::vector<TextRange> spans{{0, 12}, {12, 27}, {27, 41}};
   CHECK(dialogue_examples(ferry_dialogues) ==
-        std::vector<SpanExample>{
-            {"d_2", history, text, std::vector<GoldAnswer>{{"Bikes go free. Dogs pay half.", 12}}, {}, spans, {}, "travel"},
-            {"d_5", "user: Cats? agent: More? agent: Yes. " + history, text, std::vector<GoldAnswer>{}, {}, spans, {}, "travel"}});
+        std::vector<SpanExample>{{"d_2",
+                                  history,
+                                  text,
+                                  std::vector<GoldAnswer>{{"Bikes go free. Dogs pay half.", 12}},
+                                  {},
+                                  spans,
+                                  {},
+                                  "travel"},
+                                 {"d_5",
+                                  "user: Cats? agent: More? agent: Yes. " + history,
+                                  text,
+                                  std::vector<GoldAnswer>{},
+                                  {},
+                                  spans,
+                                  {},
+                                  "travel"}});
 }
 
 TEST_CASE("a test dialogue asks about its last turn only, in file order and within 100 words") {
@@ -39,7 +52,9 @@ TEST_CASE("a test dialogue asks about its last turn only, in file order and with
   REQUIRE(examples.size() == 2);
   CHECK(examples[0].id == "z_3");
   CHECK(examples[0].question == "user:" + many + " agent: one two");
-  CHECK(examples[1] == SpanExample{"a_1", "user: Bikes?", "No bikes.", std::nullopt, {}, examples[1].boundaries, {}, "travel"});
+  CHECK(examples[1] ==
+        SpanExample{
+            "a_1", "user: Bikes?", "No bikes.", std::nullopt, {}, examples[1].boundaries, {}, "travel"});
 }
 
 TEST_CASE("dialogues that do not fit their documents are refused") {

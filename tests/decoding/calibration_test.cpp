@@ -24,7 +24,8 @@ struct MadeUp {
       double draw = key[i][8].uniform() - answer.no_answer_confidence;
       std::vector<GoldAnswer> gold(draw < 0 ? 0 : 1, {"elsewhere"});
       for (const Candidate& span : answer.spans) {
-        if (draw >= 0 && (draw -= span.confidence) < 0) gold = {{span.text}};
+        if (draw >= 0 && draw < span.confidence) gold = {{span.text}};
+        draw -= span.confidence;
       }
       examples.push_back({.answers = gold});
     }
@@ -97,7 +98,7 @@ TEST_CASE("the three rules for span ensembles each choose their own answer, in a
     CHECK(combine({}, members, Average::probabilities).text == "b");
     CHECK_THAT(combine({}, members, Average::probabilities).confidence, WithinAbs(0.33, 1e-12));
     CHECK(combine({}, members, Average::votes).text == "c");
-    std::rotate(members.begin(), members.begin() + 1, members.end());
+    std::ranges::rotate(members, members.begin() + 1);
   }
   const std::vector doubters{member({0.5, 0, 0, 0.4}), member({0, 0.5, 0, 0.4})};
   CHECK_FALSE(combine({}, doubters, Average::probabilities).found());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <locale>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -46,6 +47,7 @@ struct Printable {
 
 [[gnu::noinline]] inline std::string print_all(std::initializer_list<Printable> parts) {
   std::ostringstream text;
+  text.imbue(std::locale::classic());  // Numbers go into files too.
   for (const Printable& part : parts) part.print(text, part.value);
   return text.str();
 }

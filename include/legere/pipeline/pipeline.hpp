@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "legere/pipeline/defaults.hpp"
-#include "legere/pipeline/engine.hpp"
+#include "legere/pipeline/engine_training.hpp"
 
 namespace legere {
 

@@ -75,7 +75,10 @@ inline OrderedJson prediction_line(const std::string& id, const Answer& answer, 
   if (top_k > 1) {
     line["spans"] = OrderedJson::array();
     for (const Candidate& span : answer.spans) line["spans"].push_back(detail::span_fields(span));
-    if (answer.no_answer_confidence > 0) line["no_answer_confidence"] = answer.no_answer_confidence;
+    if (answer.no_answer_confidence > 0) {
+      line["no_answer_score"] = answer.no_answer_score;
+      line["no_answer_confidence"] = answer.no_answer_confidence;
+    }
   }
   if (answer.question_cut) line["question_cut"] = true;
   return line;
@@ -177,6 +180,7 @@ inline std::vector<Answer> read_predictions(std::span<const SpanExample> example
       answer.spans.push_back(detail::read_span_fields(span, example));
     if (answer.spans.empty() && answer.found()) answer.spans.push_back(answer);
     answer.question_cut = line.value("question_cut", false);
+    answer.no_answer_score = line.value("no_answer_score", 0.0);
     answer.no_answer_confidence = line.value("no_answer_confidence", 0.0);
   });
   return answers;

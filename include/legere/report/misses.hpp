@@ -40,7 +40,7 @@ inline std::optional<TextRange> place_of(std::string_view text, const GoldAnswer
           : detail::find_answer(text, gold.text,
                                 std::min(text.size(), from - std::min(from, gold.text.size() - 1)));
   if (begin == std::string_view::npos || gold.text.empty()) return std::nullopt;
-  return TextRange{begin, begin + gold.text.size()};
+  return trim(text, {begin, begin + gold.text.size()});
 }
 
 /// The gold answer that `answer` overlaps, if any.

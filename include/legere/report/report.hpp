@@ -121,7 +121,7 @@ svg { max-width: 100%; vertical-align: top }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 td, th { padding: .1rem .6rem; text-align: right; vertical-align: top; white-space: nowrap }
-td:first-child, th:first-child { text-align: left; white-space: normal; min-width: 11rem }
+td:first-child, th:first-child { text-align: left; white-space: normal; min-width: 15rem }
 article td { border-top: 1px solid #eee }
 .best { font-weight: 600 }
 .bar { position: relative; width: 9rem; height: .5rem; margin-top: .5rem; background: #eee }
