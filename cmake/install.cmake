@@ -18,11 +18,13 @@ install(FILES LICENSE TYPE DOC)
 if(TARGET legere AND LEGERE_BUNDLE)
   # The C library, and those that hold certificates and get security updates, stay the system's.
   install(TARGETS legere RUNTIME_DEPENDENCY_SET libraries)
+  install(CODE "if(POLICY CMP0207)\n  cmake_policy(SET CMP0207 NEW)\nendif()")
   install(RUNTIME_DEPENDENCY_SET libraries DESTINATION lib/legere
     PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread|curl|ssl|crypto)\\.so")
   target_link_options(legere PRIVATE LINKER:--disable-new-dtags)  # The libraries find each other by its path too.
+  # A conda compiler adds its own folder to the path.
   install(CODE [[file(RPATH_SET FILE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/bin/legere" NEW_RPATH "\$ORIGIN/../lib/legere")]])
-  set_target_properties(legere PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/legere")
+  set_target_properties(legere PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/legere" BUILD_WITH_INSTALL_RPATH ON)
 elseif(TARGET legere)
   install(TARGETS legere)
 endif()

@@ -9,8 +9,6 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 tar -xf "$1" -C "$work"
 archive=$(echo "$work"/legere-*)
-cp -r "$root/tests/structure/consumer" "$work"
-cd "$work/consumer"
 
 # The main job must print the gold answer, and whatever else is given.
 answers() {
@@ -86,9 +84,22 @@ single_header_with_nvcc() {
   configure_with "COMPONENTS cuda" -D legere_ROOT="$archive"
 }
 
-for check in archived_program installed_package fetched_from_git subdirectory_with_precompiled \
-  single_header single_header_with_clang single_header_with_nvcc; do
-  echo "== $check"
-  "$check"
-done
+# Runs checks one after another, in a copy of the consumer.
+lane() {
+  cd "$(mktemp -d -p "$work")"
+  cp -r "$root/tests/structure/consumer" .
+  cd consumer
+  for check in "$@"; do
+    echo "== $check"
+    "$check"
+  done
+}
+
+lane installed_package fetched_from_git subdirectory_with_precompiled &
+with_cmake=$!
+lane archived_program single_header single_header_with_clang single_header_with_nvcc &
+without_cmake=$!
+failed=0
+for job in $with_cmake $without_cmake; do wait "$job" || failed=1; done
+((failed == 0))
 echo "== every way passed"
