@@ -6,7 +6,7 @@ task1_flipped.jsonl                    150 of Task 1's; each fifth has a wrong l
 task1_few.jsonl                        the first 180 of task1_train.jsonl
 bare_questions.jsonl                   all other questions of both training sets, without their passages
 doc2dial_train.json                    the validation dialogues of six documents in ten
-doc2dial_tune.json                     the first two of each seventh and eighth
+doc2dial_tune.json                     the first of each seventh and eighth
 doc2dial_held_out.json                 the first two of each ninth and tenth
 """
 
@@ -58,7 +58,9 @@ def write_doc2dial(data: Path, out: Path) -> None:
     splits: dict[str, dict[str, Any]] = {"train": {}, "tune": {}, "held_out": {}}
     for i, (domain, name) in enumerate(documents):
         split = {6: "tune", 7: "tune", 8: "held_out", 9: "held_out"}.get(i % 10, "train")
-        splits[split].setdefault(domain, {})[name] = domains[domain][name][: None if split == "train" else 2]
+        splits[split].setdefault(domain, {})[name] = domains[domain][name][
+            : {"tune": 1, "held_out": 2}.get(split)
+        ]
     for split, dialogues in splits.items():
         (out / f"doc2dial_{split}.json").write_text(json.dumps({"dial_data": dialogues}))
 

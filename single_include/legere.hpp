@@ -18484,6 +18484,19 @@ class TokenizedPassage {
     return TokenRange{first, end};
   }
 
+  /// The tokens of `window` whose logits count for an answer that starts (side 0) or ends (side 1) at
+  /// `token`. Under boundaries they are its whole piece, so a model that points anywhere into a piece chooses
+  /// it.
+  TokenRange speaking_for(std::size_t token, std::size_t side, TokenRange window) const {
+    TokenRange piece{token, token + 1};
+    const auto joined = [&](std::size_t next) {
+      return bounded_ && !tokens_[next - 1].may_end && !tokens_[next].may_start;
+    };
+    while (side == 0 && piece.end < window.end && joined(piece.end)) ++piece.end;
+    while (side == 1 && piece.begin > window.begin && joined(piece.begin)) --piece.begin;
+    return piece;
+  }
+
   /// The least range around `range` that keeps to the boundaries, if there is one.
   std::optional<TokenRange> widened(TokenRange range) const {
     if (!bounded_) return range;
@@ -18517,7 +18530,20 @@ using TokenizedDocuments = std::vector<std::shared_ptr<const TokenizedPassage>>;
 struct DocumentWindow {
   std::size_t document = 0;
   TokenRange tokens{};
+
+  /// Of some of its tokens, in a sequence that has its first at `first_row`.
+  TokenRange rows_of(TokenRange some, std::size_t first_row) const {
+    return {first_row + some.begin - tokens.begin, first_row + some.end - tokens.begin};
+  }
 };
+
+/// ln Σ exp over some rows' logits on one side: under a softmax, the sum of their probabilities.
+inline double pooled_logit(const Logits& logits, TokenRange rows, std::size_t side) {
+  if (rows.size() == 1) return logits.row(rows.begin)[side];
+  std::vector<double> values(rows.size());
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = logits.row(rows.begin + i)[side];
+  return log_sum_exp(values);
+}
 
 /// Start logit + end logit of a sequence's first token.
 inline double no_answer_score(const Logits& logits) { return logits.row(0)[0] + logits.row(0)[1]; }
@@ -19047,6 +19073,7 @@ inline Calibration fit_calibration(std::span<const SpanExample> examples, std::s
 // end where answers may, it keeps the best by the raw score  start_s + end_e.  Raw scores compare across
 // windows and documents, which a softmax for each window would not. A piece of text counts once, at its best
 // score. "No answer" scores  start_0 + end_0  in the window where that is least.
+// Under boundaries, start_s and end_e each pool the logits of their piece.
 
 #include <algorithm>
 #include <cmath>
@@ -19080,13 +19107,20 @@ class SpanDecoder {
     null_score_ = std::min(null_score_, no_answer_score(logits));
     const TokenRange window = in.tokens;
     const auto& tokens = documents_[in.document]->tokens();
-    const auto row = [&](std::size_t token) { return logits.row(first_row + token - window.begin); };
+    const auto logit = [&](std::size_t token, std::size_t side) {
+      return pooled_logit(
+          logits, in.rows_of(documents_[in.document]->speaking_for(token, side, window), first_row), side);
+    };
+    std::vector<double> end_logits(window.size());
+    for (std::size_t end = window.begin; end < window.end; ++end) {
+      if (tokens[end].may_end) end_logits[end - window.begin] = logit(end, 1);
+    }
     for (std::size_t start = window.begin; start < window.end; ++start) {
       if (!tokens[start].may_start) continue;
-      const double start_logit = row(start)[0];
+      const double start_logit = logit(start, 0);
       const std::size_t limit = std::min(window.end, start + rules_.max_answer_length);
       for (std::size_t end = start; end < limit; ++end) {
-        const double score = start_logit + row(end)[1];
+        const double score = start_logit + end_logits[end - window.begin];
         if (score >= threshold_ && tokens[end].may_end)
           keep({score, {in.document, {tokens[start].bytes.begin, tokens[end].bytes.end}}});
       }
@@ -19303,10 +19337,10 @@ class SpanLessons {
     std::optional<TokenRange> answer;  ///< Only if it lies whole in one of the windows.
   };
 
-  /// Where a class has its logit.
+  /// The rows whose pooled logits are a class's.
   struct Place {
     std::size_t window = 0;
-    std::size_t row = 0;
+    TokenRange rows{};
   };
 
   struct Classes {
@@ -19348,15 +19382,16 @@ class SpanLessons {
     const std::size_t gold = !lesson.answer ? 0 : side == 0 ? lesson.answer->begin : lesson.answer->end - 1;
     Classes found;
     if (!one_softmax() && !documents[lesson.windows.front().document]->is_bounded()) {
-      for (std::size_t row = 0; row < logits.front().rows(); ++row) found.places.push_back({0, row});
+      for (std::size_t row = 0; row < logits.front().rows(); ++row)
+        found.places.push_back({0, {row, row + 1}});
       if (lesson.answer) found.target = first_row + gold - lesson.windows.front().tokens.begin;
       return found;
     }
 
-    const auto logit = [&](Place place) { return logits[place.window].row(place.row)[side]; };
+    const auto logit = [&](Place place) { return pooled_logit(logits[place.window], place.rows, side); };
     found.places.push_back(
         {static_cast<std::size_t>(std::ranges::min_element(logits, {}, no_answer_score) - logits.begin()),
-         0});
+         {0, 1}});
     std::map<std::pair<std::size_t, std::size_t>, std::size_t> class_of;  // By document and token.
     for (std::size_t w = 0; w < lesson.windows.size(); ++w) {
       const auto [document, tokens] = lesson.windows[w];
@@ -19364,7 +19399,8 @@ class SpanLessons {
         const TokenizedPassage::Token& edges = documents[document]->tokens()[token];
         const bool is_gold = lesson.answer && document == 0 && token == gold;
         if (!is_gold && !(side == 0 ? edges.may_start : edges.may_end)) continue;
-        const Place place{w, first_row + token - tokens.begin};
+        const Place place{
+            w, lesson.windows[w].rows_of(documents[document]->speaking_for(token, side, tokens), first_row)};
         const auto [known, is_new] = class_of.try_emplace({document, token}, found.places.size());
         if (is_new) found.places.push_back(place);
         if (logit(place) > logit(found.places[known->second])) found.places[known->second] = place;
@@ -19380,11 +19416,14 @@ class SpanLessons {
       const auto [places, target] = classes(lesson, logits, first_row, side);
       std::vector<double> values;
       values.reserve(places.size());
-      for (const auto [window, row] : places) values.push_back(logits[window].row(row)[side]);
+      for (const auto& [window, rows] : places) values.push_back(pooled_logit(logits[window], rows, side));
       std::vector<double> gradient(places.size());
       total += loss_(values, target, gradient);
-      for (std::size_t i = 0; i < places.size(); ++i)
-        logits[places[i].window].gradient_at(places[i].row, side) += gradient[i] / 2;
+      for (std::size_t i = 0; i < places.size(); ++i) {
+        const Logits& own = logits[places[i].window];
+        for (std::size_t row = places[i].rows.begin; row < places[i].rows.end; ++row)
+          own.gradient_at(row, side) += gradient[i] / 2 * std::exp(own.row(row)[side] - values[i]);
+      }
     }
     return total / 2;
   }

@@ -14,6 +14,15 @@ SpanExample in_pieces() {
   return example;
 }
 
+/// The tiny BERT with the end's weights copied from the start's. A span of one token then scores twice that
+/// token's logit, in the window where it is highest.
+void write_symmetric_head(const std::filesystem::path& to) {
+  copy_changed("bert", to, [](std::string& name, std::vector<double>& values) {
+    if (name.starts_with("qa_outputs"))
+      std::copy_n(values.begin(), values.size() / 2, values.begin() + values.size() / 2);
+  });
+}
+
 /// -ln softmax over `scores`, at `gold`.
 double surprise(const std::map<std::size_t, double>& scores, std::size_t gold) {
   double sum = 0;
@@ -23,22 +32,33 @@ double surprise(const std::map<std::size_t, double>& scores, std::size_t gold) {
 
 }  // namespace
 
-TEST_CASE("answers keep to the boundaries, and are all the spans that do, with unchanged scores") {
-  const auto folder = tiny(GENERATE("bert", "roberta", "albert"));
-  const SpanExample example = in_pieces();
-  std::vector<Candidate> expected = ExactReader::load(folder, Span{.boundaries = Boundaries::none})
-                                        .predict(example, {.top_k = 100'000})
-                                        .spans;
-  std::erase_if(expected, [&](const Candidate& span) {
-    return std::ranges::count(example.boundaries, span.start, &TextRange::begin) == 0 ||
-           std::ranges::count(example.boundaries, span.end, &TextRange::end) == 0;
-  });
+TEST_CASE("answers keep to the boundaries, and an edge's logit pools those of its piece") {
+  const TemporaryFolder folder;
+  write_symmetric_head(folder / "model");
+  SpanExample example = tiny_span()[1];
+  example.boundaries = {{0, 10}, {11, 21}, {30, 46}};
+  const Span single_tokens{.max_answer_length = 1, .whole_words = false, .boundaries = Boundaries::none};
+  std::vector<double> masses(3);
+  for (const Candidate& token :
+       ExactReader::load(folder / "model", single_tokens).predict(example, {.top_k = 100}).spans) {
+    for (std::size_t piece = 0; piece < 3; ++piece) {
+      if (token.start >= example.boundaries[piece].begin && token.end <= example.boundaries[piece].end)
+        masses[piece] += std::exp(token.score / 2);
+    }
+  }
   // A question on the same text without boundaries comes first, and must not lend it its passage.
-  const std::vector examples{tiny_span().front(), example};
-  const std::vector<Candidate> found = ExactReader::load(folder).predict(examples, {.top_k = 100})[1].spans;
-  CHECK(found.size() >= 5);
-  CHECK(std::ranges::equal(found, expected, {}, &Candidate::bytes, &Candidate::bytes));
-  CHECK_THAT(found.back().score, WithinAbs(expected.back().score, 1e-12));
+  const std::vector examples{tiny_span()[1], example};
+  const std::vector<Candidate> found =
+      ExactReader::load(folder / "model").predict(examples, {.top_k = 100})[1].spans;
+  REQUIRE(found.size() == 6);
+  for (const Candidate& span : found) {
+    const auto mass = [&](std::size_t edge, std::size_t TextRange::* side) {
+      return masses.at(std::ranges::find(example.boundaries, edge, side) - example.boundaries.begin());
+    };
+    CHECK_THAT(
+        span.score,
+        WithinAbs(std::log(mass(span.start, &TextRange::begin) * mass(span.end, &TextRange::end)), 1e-9));
+  }
 }
 
 TEST_CASE("boundaries that do not fit their text or their answer are refused") {
@@ -66,13 +86,8 @@ TEST_CASE("under sentence boundaries a model learns the answer's whole sentence,
 }
 
 TEST_CASE("the global softmax is one softmax over the tokens of all windows and documents") {
-  // A span of one token scores start + end. With the end's weights copied from the start's, that is twice
-  // the token's logit, in the window where it is highest.
   const TemporaryFolder folder;
-  copy_changed("bert", folder / "model", [](std::string& name, std::vector<double>& values) {
-    if (name.starts_with("qa_outputs"))
-      std::copy_n(values.begin(), values.size() / 2, values.begin() + values.size() / 2);
-  });
+  write_symmetric_head(folder / "model");
   SpanExample example = tiny_span().front();
   example.answers = {{{"the", 159}}};
   example.other_documents = {{tiny_span().back().context}};

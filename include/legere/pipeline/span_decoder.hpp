@@ -4,6 +4,7 @@
 // end where answers may, it keeps the best by the raw score  start_s + end_e.  Raw scores compare across
 // windows and documents, which a softmax for each window would not. A piece of text counts once, at its best
 // score. "No answer" scores  start_0 + end_0  in the window where that is least.
+// Under boundaries, start_s and end_e each pool the logits of their piece.
 #pragma once
 
 #include <algorithm>
@@ -41,13 +42,20 @@ class SpanDecoder {
     null_score_ = std::min(null_score_, no_answer_score(logits));
     const TokenRange window = in.tokens;
     const auto& tokens = documents_[in.document]->tokens();
-    const auto row = [&](std::size_t token) { return logits.row(first_row + token - window.begin); };
+    const auto logit = [&](std::size_t token, std::size_t side) {
+      return pooled_logit(
+          logits, in.rows_of(documents_[in.document]->speaking_for(token, side, window), first_row), side);
+    };
+    std::vector<double> end_logits(window.size());
+    for (std::size_t end = window.begin; end < window.end; ++end) {
+      if (tokens[end].may_end) end_logits[end - window.begin] = logit(end, 1);
+    }
     for (std::size_t start = window.begin; start < window.end; ++start) {
       if (!tokens[start].may_start) continue;
-      const double start_logit = row(start)[0];
+      const double start_logit = logit(start, 0);
       const std::size_t limit = std::min(window.end, start + rules_.max_answer_length);
       for (std::size_t end = start; end < limit; ++end) {
-        const double score = start_logit + row(end)[1];
+        const double score = start_logit + end_logits[end - window.begin];
         if (score >= threshold_ && tokens[end].may_end)
           keep({score, {in.document, {tokens[start].bytes.begin, tokens[end].bytes.end}}});
       }

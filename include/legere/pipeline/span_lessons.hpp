@@ -62,10 +62,10 @@ class SpanLessons {
     std::optional<TokenRange> answer;  ///< Only if it lies whole in one of the windows.
   };
 
-  /// Where a class has its logit.
+  /// The rows whose pooled logits are a class's.
   struct Place {
     std::size_t window = 0;
-    std::size_t row = 0;
+    TokenRange rows{};
   };
 
   struct Classes {
@@ -107,15 +107,16 @@ class SpanLessons {
     const std::size_t gold = !lesson.answer ? 0 : side == 0 ? lesson.answer->begin : lesson.answer->end - 1;
     Classes found;
     if (!one_softmax() && !documents[lesson.windows.front().document]->is_bounded()) {
-      for (std::size_t row = 0; row < logits.front().rows(); ++row) found.places.push_back({0, row});
+      for (std::size_t row = 0; row < logits.front().rows(); ++row)
+        found.places.push_back({0, {row, row + 1}});
       if (lesson.answer) found.target = first_row + gold - lesson.windows.front().tokens.begin;
       return found;
     }
 
-    const auto logit = [&](Place place) { return logits[place.window].row(place.row)[side]; };
+    const auto logit = [&](Place place) { return pooled_logit(logits[place.window], place.rows, side); };
     found.places.push_back(
         {static_cast<std::size_t>(std::ranges::min_element(logits, {}, no_answer_score) - logits.begin()),
-         0});
+         {0, 1}});
     std::map<std::pair<std::size_t, std::size_t>, std::size_t> class_of;  // By document and token.
     for (std::size_t w = 0; w < lesson.windows.size(); ++w) {
       const auto [document, tokens] = lesson.windows[w];
@@ -123,7 +124,8 @@ class SpanLessons {
         const TokenizedPassage::Token& edges = documents[document]->tokens()[token];
         const bool is_gold = lesson.answer && document == 0 && token == gold;
         if (!is_gold && !(side == 0 ? edges.may_start : edges.may_end)) continue;
-        const Place place{w, first_row + token - tokens.begin};
+        const Place place{
+            w, lesson.windows[w].rows_of(documents[document]->speaking_for(token, side, tokens), first_row)};
         const auto [known, is_new] = class_of.try_emplace({document, token}, found.places.size());
         if (is_new) found.places.push_back(place);
         if (logit(place) > logit(found.places[known->second])) found.places[known->second] = place;
@@ -139,11 +141,14 @@ class SpanLessons {
       const auto [places, target] = classes(lesson, logits, first_row, side);
       std::vector<double> values;
       values.reserve(places.size());
-      for (const auto [window, row] : places) values.push_back(logits[window].row(row)[side]);
+      for (const auto& [window, rows] : places) values.push_back(pooled_logit(logits[window], rows, side));
       std::vector<double> gradient(places.size());
       total += loss_(values, target, gradient);
-      for (std::size_t i = 0; i < places.size(); ++i)
-        logits[places[i].window].gradient_at(places[i].row, side) += gradient[i] / 2;
+      for (std::size_t i = 0; i < places.size(); ++i) {
+        const Logits& own = logits[places[i].window];
+        for (std::size_t row = places[i].rows.begin; row < places[i].rows.end; ++row)
+          own.gradient_at(row, side) += gradient[i] / 2 * std::exp(own.row(row)[side] - values[i]);
+      }
     }
     return total / 2;
   }

@@ -78,6 +78,19 @@ class TokenizedPassage {
     return TokenRange{first, end};
   }
 
+  /// The tokens of `window` whose logits count for an answer that starts (side 0) or ends (side 1) at
+  /// `token`. Under boundaries they are its whole piece, so a model that points anywhere into a piece chooses
+  /// it.
+  TokenRange speaking_for(std::size_t token, std::size_t side, TokenRange window) const {
+    TokenRange piece{token, token + 1};
+    const auto joined = [&](std::size_t next) {
+      return bounded_ && !tokens_[next - 1].may_end && !tokens_[next].may_start;
+    };
+    while (side == 0 && piece.end < window.end && joined(piece.end)) ++piece.end;
+    while (side == 1 && piece.begin > window.begin && joined(piece.begin)) --piece.begin;
+    return piece;
+  }
+
   /// The least range around `range` that keeps to the boundaries, if there is one.
   std::optional<TokenRange> widened(TokenRange range) const {
     if (!bounded_) return range;
@@ -111,7 +124,20 @@ using TokenizedDocuments = std::vector<std::shared_ptr<const TokenizedPassage>>;
 struct DocumentWindow {
   std::size_t document = 0;
   TokenRange tokens{};
+
+  /// Of some of its tokens, in a sequence that has its first at `first_row`.
+  TokenRange rows_of(TokenRange some, std::size_t first_row) const {
+    return {first_row + some.begin - tokens.begin, first_row + some.end - tokens.begin};
+  }
 };
+
+/// ln Σ exp over some rows' logits on one side: under a softmax, the sum of their probabilities.
+inline double pooled_logit(const Logits& logits, TokenRange rows, std::size_t side) {
+  if (rows.size() == 1) return logits.row(rows.begin)[side];
+  std::vector<double> values(rows.size());
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = logits.row(rows.begin + i)[side];
+  return log_sum_exp(values);
+}
 
 /// Start logit + end logit of a sequence's first token.
 inline double no_answer_score(const Logits& logits) { return logits.row(0)[0] + logits.row(0)[1]; }
