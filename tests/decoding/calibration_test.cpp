@@ -77,6 +77,15 @@ TEST_CASE("calibration finds the temperature and the ceiling that made the data,
   CHECK(held_out.under(fitted, false).calibration_error < 0.04);
 }
 
+TEST_CASE("where the model may not abstain, a score for no answer that means nothing is discounted") {
+  MadeUp dev(1000, {.temperature = 3}, false, RandomKey{3});
+  for (std::size_t i = 0; i < dev.answers.size(); ++i)
+    dev.answers[i].no_answer_score = 8 + 6 * RandomKey{4}[i].normal();
+  const Calibration fitted = fit_calibration(dev.examples, dev.answers, false);
+  CHECK(fitted.discount > 8);
+  CHECK(dev.under(fitted, false).calibration_error < 0.05);
+}
+
 TEST_CASE("the fitted threshold has the best F1 of any") {
   for (std::uint64_t seed = 0; seed < 5; ++seed) {
     const MadeUp dev(40, {.temperature = 2, .threshold = 3.0 * seed - 6}, true, RandomKey{seed});

@@ -1,5 +1,5 @@
 // Fitting a Calibration to a model's answers on labelled questions: first the threshold, for the best F1, and
-// then the temperature and the ceiling, so that a confidence is the chance of an exact match.
+// then the other values, so that a confidence is the chance of an exact match.
 #pragma once
 
 #include <algorithm>
@@ -93,14 +93,18 @@ inline Calibration fit_calibration(std::span<const SpanExample> examples, std::s
 
   double least_loss = std::numeric_limits<double>::infinity();
   std::vector<double> shares(answers.size());
-  for (int eighths = -24; eighths <= 48; ++eighths) {
-    const Calibration tried{.temperature = std::exp2(eighths / 8.0), .threshold = best.threshold};
-    std::ranges::transform(answers, shares.begin(), [&](const Answer& answer) {
-      return tried.confidence(tried.winning_score(answer, may_abstain), tried.log_total(answer));
-    });
-    if (const auto [ceiling, loss] = detail::best_ceiling(shares, targets); loss < least_loss) {
-      least_loss = loss;
-      best = {tried.temperature, ceiling, tried.threshold};
+  // The last discount leaves "no answer" out.
+  for (const double discount : may_abstain ? std::vector{0.0} : std::vector{0.0, 2.0, 4.0, 8.0, 100.0}) {
+    for (int sixths = -18; sixths <= 36; ++sixths) {
+      const Calibration tried{std::exp2(sixths / 6.0), 1, best.threshold, discount};
+      std::ranges::transform(answers, shares.begin(), [&](const Answer& answer) {
+        return tried.confidence(tried.winning_score(answer, may_abstain),
+                                tried.log_total(answer, may_abstain));
+      });
+      if (const auto [ceiling, loss] = detail::best_ceiling(shares, targets); loss < least_loss) {
+        least_loss = loss;
+        best = {tried.temperature, ceiling, tried.threshold, discount};
+      }
     }
   }
   return best;
