@@ -7,7 +7,6 @@ task1_few.jsonl                        the first 180 of task1_train.jsonl
 bare_questions.jsonl                   all other questions of both training sets, without their passages
 doc2dial_train.json                    the validation dialogues of six documents in ten
 doc2dial_tune.json                     the first of each seventh and eighth
-doc2dial_calibration.json              all of those documents' dialogues
 doc2dial_held_out.json                 the first two of each ninth and tenth
 """
 
@@ -56,13 +55,11 @@ def write_recam(data: Path, out: Path, passage_share: float, dev_questions: int 
 def write_doc2dial(data: Path, out: Path) -> None:
     domains = json.loads(read(data / "doc2dial/doc2dial_dial_validation.json.gz"))["dial_data"]
     documents = sorted((domain, name) for domain in domains for name in domains[domain])
-    splits: dict[str, dict[str, Any]] = {"train": {}, "tune": {}, "calibration": {}, "held_out": {}}
+    splits: dict[str, dict[str, Any]] = {"train": {}, "tune": {}, "held_out": {}}
     for i, (domain, name) in enumerate(documents):
         split = {6: "tune", 7: "tune", 8: "held_out", 9: "held_out"}.get(i % 10, "train")
         dialogues = domains[domain][name]
         splits[split].setdefault(domain, {})[name] = dialogues[: {"tune": 1, "held_out": 2}.get(split)]
-        if split == "tune":
-            splits["calibration"].setdefault(domain, {})[name] = dialogues
     for split, dialogues in splits.items():
         (out / f"doc2dial_{split}.json").write_text(json.dumps({"dial_data": dialogues}))
 

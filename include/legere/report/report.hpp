@@ -124,7 +124,7 @@ td, th { padding: .1rem .6rem; text-align: right; vertical-align: top; white-spa
 td:first-child, th:first-child { text-align: left; white-space: normal; min-width: 15rem }
 article td { border-top: 1px solid #eee }
 .best { font-weight: 600 }
-.bar { position: relative; width: 9rem; height: .5rem; margin-top: .5rem; background: #eee }
+.bar { position: relative; width: 6rem; height: .5rem; margin-top: .5rem; background: #eee }
 .bar i { position: absolute; height: 100%; min-width: 2px; background: #0072b2 }
 label { margin-right: 1rem; cursor: pointer }
 article { border: 1px solid #ddd; border-radius: 6px; margin: .8rem 0; padding: .6rem .9rem }
