@@ -62,6 +62,21 @@ struct WriteReport {
   }
 
  private:
+  /// Only the misses need them.
+  static void add_window_scores(const AnyClozePipeline& pipeline, std::span<const ClozeExample> examples,
+                                std::span<Choice> choices) {
+    std::vector<ClozeExample> missed;
+    std::vector<Choice*> wrong;
+    for (std::size_t i = 0; i < examples.size(); ++i) {
+      if (choices[i].index == examples[i].label) continue;
+      missed.push_back(examples[i]);
+      wrong.push_back(&choices[i]);
+    }
+    if (missed.empty()) return;
+    for (std::size_t i = 0; Choice& again : pipeline.predict(missed, {.window_scores = true}))
+      wrong[i++]->windows = std::move(again.windows);
+  }
+
   template <class Example>
   void add_predictions(Report& report, const DataSet<Example>& set, ProgressBar& bar) const {
     naming_file(set.file, [&] { require_labels(set.examples); });
@@ -74,10 +89,7 @@ struct WriteReport {
     const auto pipeline =
         flags.load<Example>(flags.open<Example>(members.front(), bar), {.for_training = true});
     if constexpr (task_of<Example> == Task::cloze) {
-      for (std::size_t i = 0; !predictions.empty() && i < results.size(); ++i) {
-        if (results[i].index != set.examples[i].label)
-          results[i].windows = pipeline.predict(set.examples[i], {.window_scores = true}).windows;
-      }
+      if (!predictions.empty()) add_window_scores(pipeline, set.examples, results);
     }
     report.add_predictions(set.examples, results, pipeline.survey(set.examples));
   }

@@ -95,6 +95,9 @@ TEST_CASE("a line may bring several documents with boundaries, and ask may have 
     CHECK(legere("ensemble lines lines --data data --top-k 20 --average " + rule).out == outcome.out);
     CHECK(legere(predict + " --model models/bert --average " + rule).out == outcome.out);
   }
+  write_file(legere / "bad",
+             R"({"question": "Who?", "contexts": ["a", {"context": "b", "boundaries": [[0, 6]]}]})");
+  CHECK_THAT(legere("check --data bad").out, ContainsSubstring("the boundaries [0, 6"));
   write_file(legere / "empty.txt", " ");
   write_file(legere / "bees.txt", "Bees");
   CHECK_THAT(legere("ask --model models/bert --context empty.txt --context bees.txt Who").out,

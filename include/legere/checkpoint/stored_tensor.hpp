@@ -33,7 +33,7 @@ class StoredTensor {
 
   /// Fills `out` with the elements from `first_element` on, counted in row-major order.
   void read(std::int64_t first_element, std::span<float> out) const {
-    const std::string name = detail::in_quotes(layout_.name);
+    const detail::Quoted name = detail::in_quotes(layout_.name);
     require(is_floating(), file_->path().native(), ": tensor ", name, " holds ", layout_.type->name,
             ", but only F32, F16, BF16 and F64 can be read");
     require(first_element >= 0 && std::ssize(out) <= size_ - first_element, file_->path().native(),

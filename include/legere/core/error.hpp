@@ -86,8 +86,8 @@ void require(bool condition, const Parts&... parts) {
 namespace detail {
 
 /// Runs `read`, putting `place` before the message of an Error that it throws.
-template <class Read>
-decltype(auto) reading_at(std::string_view place, const Read& read) {
+template <class Place, class Read>
+decltype(auto) reading_at(const Place& place, const Read& read) {
   try {
     return read();
   } catch (const Error& error) {

@@ -1,6 +1,7 @@
 // Text from a user, a file or a server as it appears in a message: short, on one line, and valid UTF-8.
 #pragma once
 
+#include <ostream>
 #include <string>
 #include <string_view>
 
@@ -24,6 +25,25 @@ inline std::string abridged(std::string_view text, std::size_t code_points = 100
   return text.empty() ? line : line + "...";
 }
 
-inline std::string in_quotes(std::string_view text) { return '"' + abridged(text) + '"'; }
+/// A part of a message, spelled out only if that is written. It must not outlast the text.
+struct Quoted {
+  std::string_view text;
+
+  friend std::ostream& operator<<(std::ostream& out, Quoted quoted) {
+    return out << '"' << abridged(quoted.text) << '"';
+  }
+};
+
+inline Quoted in_quotes(std::string_view text) { return {text}; }
+
+/// Likewise, for a thing with an id: example "7".
+struct Named {
+  std::string_view kind;
+  std::string_view id;
+
+  friend std::ostream& operator<<(std::ostream& out, Named named) {
+    return out << named.kind << ' ' << in_quotes(named.id);
+  }
+};
 
 }  // namespace legere::detail

@@ -48,7 +48,10 @@ inline void audit_one(const ClozeExample& example, Audit& audit) {
 }
 
 inline void audit_one(const SpanExample& example, Audit& audit) {
-  naming_example(example.id, [&] { require_within(example.context, example.boundaries); });
+  naming_example(example.id, [&] {
+    require_within(example.context, example.boundaries);
+    for (const Document& other : example.other_documents) require_within(other.text, other.boundaries);
+  });
   if (!example.answers) {
     ++audit.unlabelled;
   } else if (example.answers->empty()) {

@@ -44,7 +44,7 @@ class Doc2Dial {
       require(record.contains("doc_data"), name_, ": not Doc2Dial's documents, which are under \"doc_data\"");
       each_document(slice, "doc_data", [&](const Key& key, const JsonSlice& entry) {
         const Json document = entry.parse();
-        reading_at(concat(entry.where(), ": document ", in_quotes(key.second)),
+        reading_at(concat(entry.where(), ": ", Named{"document", key.second}),
                    [&] { documents_[key] = read_document(document, key.first); });
       });
     });
@@ -61,7 +61,7 @@ class Doc2Dial {
         const Json dialogue = entry.parse();
         reading_at(entry.where(), [&] {
           const std::string id = as_id(required_field(dialogue, {"dial_id"}));
-          reading_at("dialogue " + in_quotes(id),
+          reading_at(Named{"dialogue", id},
                      [&] { read_turns(id, list_field(dialogue, "turns"), document->second, examples); });
         });
       });

@@ -50,7 +50,7 @@ inline Json record_of_row(const Json& row) {
     if (std::ranges::count(passage_names, std::string_view(name)) > 0) continue;  // Offsets count its spaces.
     const std::string cell(trim(value.get_ref<const std::string&>()));
     if (lists.contains(name) && opens_as_json(cell)) {
-      value = parse_literal(cell, in_quotes(name));
+      value = parse_literal(cell, concat(in_quotes(name)));
     } else if (cell.empty() && name != "question") {
       value = nullptr;
     } else if (name == "id" && cell.ends_with(".0") &&

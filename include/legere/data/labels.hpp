@@ -75,7 +75,7 @@ inline void require_fit(std::string_view text, const GoldAnswer& answer) {
   std::string found = "the end of the passage";
   if (const std::size_t begin = byte_after_code_points(text, *answer.start); begin < text.size()) {
     const std::string_view rest = text.substr(begin);
-    found = in_quotes(rest.substr(0, byte_after_code_points(rest, count_code_points(answer.text))));
+    found = concat(in_quotes(rest.substr(0, byte_after_code_points(rest, count_code_points(answer.text)))));
   }
   fail("expected ", in_quotes(answer.text), " at ", *answer.start, " but found ", found, "; ",
        explain_offset(text, answer));

@@ -45,7 +45,7 @@ inline void append_words(std::vector<std::string>& words, std::string_view text,
 /// Runs `work`, putting the example's id, if it has one, in front of any error.
 template <class Work>
 decltype(auto) naming_example(std::string_view id, const Work& work) {
-  return id.empty() ? work() : reading_at("example " + in_quotes(id), work);
+  return id.empty() ? work() : reading_at(Named{"example", id}, work);
 }
 
 }  // namespace legere::detail
