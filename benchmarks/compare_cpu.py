@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 from contest import timed
-from jobs import BYTES, TOKENIZERS, Jobs
+from jobs import BYTES, TOKENIZERS, Jobs, has_native_bf16
 from report import HEADER, Row, summary, write_chart
 from workloads import SIZES, Sample, read_workload, samples_of
 
@@ -51,10 +51,6 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def has_native_bf16() -> bool:
-    return "avx512_bf16" in Path("/proc/cpuinfo").read_text(encoding="utf-8").split()
-
-
 def rows_of(arguments: argparse.Namespace) -> Iterator[Row]:
     jobs = Jobs(arguments)
     sizes = [arguments.model] if arguments.model else arguments.sizes
@@ -73,7 +69,7 @@ def rows_of(arguments: argparse.Namespace) -> Iterator[Row]:
             for precision in arguments.precisions:
                 if precision == "bf16" and not has_native_bf16():
                     yield Row(f"{title}, bf16", "", not_run={"all": "this processor has no bf16 products"})
-                elif (job, precision) != ("train", "int8"):
+                else:
                     yield from (run(size, precision) for size in sizes)
 
 

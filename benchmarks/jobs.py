@@ -42,6 +42,10 @@ TOKENIZERS = {
 }
 
 
+def has_native_bf16() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text(encoding="utf-8").split()
+
+
 def timed_reply(reply: Callable[[], Any]) -> tuple[float, Any]:
     done = reply()
     return done["seconds"], done["outputs"]
@@ -157,7 +161,10 @@ class Jobs:
 
     def train(self, size: str, precision: str) -> Row:
         row = Row(f"Training, {precision}, {size}", "tokens/s")
-        reader, examples, subject = self.prepare(size, precision, "cloze", 2 if size == "small" else 1)
+        theirs = precision
+        if precision == "int8":  # PyTorch has no training in it on a CPU, so it takes its fastest.
+            precision, theirs = "int8-training", "bf16" if has_native_bf16() else "fp32"
+        reader, examples, subject = self.prepare(size, theirs, "cloze", 2 if size == "small" else 1)
         samples = samples_of(reader, examples)
         offers = {
             "PyTorch": peers.pytorch_training(subject, samples, compiled=False),

@@ -21,8 +21,8 @@ struct DeviceFlags {
         ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
     add("--precision", precision,
         "auto is bf16 where the hardware has it, and otherwise fp32; int8 predicts fastest on a CPU, and "
-        "trains in fp32")
-        ->check(CLI::IsMember({"auto", "fp32", "bf16", "int8", "fp8"}));
+        "trains in fp32; int8-training trains in int8 too")
+        ->check(CLI::IsMember({"auto", "fp32", "bf16", "int8", "int8-training", "fp8"}));
     add("--threads", threads, "CPU threads (default: all usable cores)")
         ->check(CLI::Range(1, 1024).description(""));
     add("--token-budget", token_budget, "Tokens in one pass on a GPU (default: by its memory)")
@@ -32,8 +32,10 @@ struct DeviceFlags {
   /// With `shape`, auto takes a GPU only if it can run that model.
   AnyBackend backend(const std::optional<Shape>& shape = {}) const {
     if (device == "cpu" && precision == "fp8") throw UsageError("--precision fp8 needs a GPU");
-    if (device == "cuda" && precision == "int8") throw UsageError("--precision int8 runs on the CPU only");
+    if (device == "cuda" && precision.starts_with("int8"))
+      throw UsageError(concat("--precision ", precision, " runs on the CPU only"));
     if (precision == "int8") return AnyBackend::of(Cpu<Int8>{threads});
+    if (precision == "int8-training") return AnyBackend::of(Cpu<Int8Training>{threads});
     if (device != "cpu") {
       const Precision wanted = precision == "fp32" ? Fp32 : precision == "fp8" ? Fp8 : Bf16;
       const std::optional<std::string> problem = gpu_problem(wanted, shape);

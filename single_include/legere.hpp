@@ -172,8 +172,8 @@ void require(bool condition, const Parts&... parts) {
 namespace detail {
 
 /// Runs `read`, putting `place` before the message of an Error that it throws.
-template <class Read>
-decltype(auto) reading_at(std::string_view place, const Read& read) {
+template <class Place, class Read>
+decltype(auto) reading_at(const Place& place, const Read& read) {
   try {
     return read();
   } catch (const Error& error) {
@@ -206,7 +206,7 @@ constexpr Index round_up(Index value, Index multiple) { return divide_up(value, 
 
 enum class DType : std::uint8_t { fp32, fp64, bf16, int32 };
 
-constexpr Index size_of(DType type) { return std::array{4, 8, 2, 4}[static_cast<std::size_t>(type)]; }
+constexpr Index size_of(DType type) { return type == DType::fp64 ? 8 : type == DType::bf16 ? 2 : 4; }
 
 constexpr std::string_view name_of(DType type) {
   return std::array{"fp32", "fp64", "bf16", "int32"}[static_cast<std::size_t>(type)];
@@ -414,8 +414,9 @@ constexpr void adam_update(const AdamCoefficients& c, const V& gradient, const V
 
 namespace legere {
 
-/// `automatic` is bf16 where the hardware multiplies it natively, and otherwise fp32.
-enum class Precision : std::uint8_t { automatic, fp32, bf16, fp64, fp8, int8 };
+/// `automatic` is bf16 where the hardware multiplies it natively, and otherwise fp32. `int8` trains in fp32,
+/// and `int8_training` multiplies in int8 there too.
+enum class Precision : std::uint8_t { automatic, fp32, bf16, fp64, fp8, int8, int8_training };
 
 // Arguments of a backend, as in Cpu<Fp32>.
 // NOLINTBEGIN(readability-identifier-naming): they stand among type names.
@@ -424,6 +425,7 @@ inline constexpr Precision Bf16 = Precision::bf16;
 inline constexpr Precision Fp64 = Precision::fp64;
 inline constexpr Precision Fp8 = Precision::fp8;
 inline constexpr Precision Int8 = Precision::int8;
+inline constexpr Precision Int8Training = Precision::int8_training;
 // NOLINTEND(readability-identifier-naming)
 
 struct DeviceInfo {
@@ -434,10 +436,14 @@ struct DeviceInfo {
   Index token_budget = 0;  ///< Tokens in a batch that keep the device busy without wasting memory.
   std::string products{};  ///< The library and kernel behind matrix products.
   std::string row_kernels{};
-  bool on_host = true;     ///< Its memory is the host's.
-  bool quantized = false;  ///< Prediction multiplies in int8, and holds its tables in bf16.
+  bool on_host = true;            ///< Its memory is the host's.
+  bool quantized = false;         ///< Prediction multiplies in int8, and holds its tables in bf16.
+  bool trains_quantized = false;  ///< Training multiplies by the encoder's weights in int8 too.
+  int lanes = 1;                  ///< The passes over packed weights that `side_by_side` runs at once.
 
-  std::string precision() const { return quantized ? "int8" : std::string(name_of(activation_type)); }
+  std::string precision() const {
+    return trains_quantized ? "int8-training" : quantized ? "int8" : std::string(name_of(activation_type));
+  }
 };
 
 /// A weight matrix [outputs, inputs] in the form that the device multiplies by.
@@ -445,6 +451,7 @@ struct Operand {
   Tensor matrix{};
   Buffer storage{};
   std::shared_ptr<const void> packing{};  ///< The device's own description of the layout, if not row-major.
+  bool quantized = false;                 ///< Its products, and those of its gradients, are in int8.
 };
 
 /// Sequence i occupies the packed rows from offsets[i] up to offsets[i + 1].
@@ -510,6 +517,7 @@ struct AttentionArguments {
   Tensor log_sums{};  ///< [heads, query rows] of softmax denominators. Written if present, for the backward
                       ///< pass.
   Tensor y{};
+  bool quantized = false;  ///< q, k and v come from products in int8, so 16-bit integers serve for these.
 };
 
 struct AttentionGradients {
@@ -582,6 +590,11 @@ class Device {
   /// Calls `load` on 0 to count - 1, from several threads if that fills the device's memory sooner.
   virtual void for_each_load(std::size_t count, const std::function<void(std::size_t)>& load) const {
     for (std::size_t i = 0; i < count; ++i) load(i);
+  }
+
+  /// Calls `pass(i, lane)` on 0 to count - 1. Calls in different lanes may run at the same time.
+  virtual void side_by_side(std::size_t count, const std::function<void(std::size_t, int)>& pass) const {
+    for (std::size_t i = 0; i < count; ++i) pass(i, 0);
   }
 
   std::vector<double> downloaded(Tensor tensor) const {
@@ -685,7 +698,7 @@ std::shared_ptr<const Device> open(Precision precision, std::optional<int> index
 /// Runs on an NVIDIA GPU, Ampere or later: in bf16 over fp32 master weights, unless told otherwise.
 template <Precision P = Precision::automatic>
 struct Cuda {
-  static_assert(P != Int8, "Only the CPU has int8: use Cpu<Int8>.");
+  static_assert(P != Int8 && P != Int8Training, "Only the CPU has int8: use Cpu<Int8>.");
   static_assert(P != Fp64, "The GPU runs in Bf16, Fp32 or Fp8.");
 
   std::optional<int> index{};  ///< Which GPU; the first that can run this precision unless given.
@@ -3821,6 +3834,7 @@ inline void require_within(std::string_view text, std::span<const TextRange> bou
 // ==== legere/core/quoting.hpp
 // Text from a user, a file or a server as it appears in a message: short, on one line, and valid UTF-8.
 
+#include <ostream>
 #include <string>
 #include <string_view>
 
@@ -3842,7 +3856,26 @@ inline std::string abridged(std::string_view text, std::size_t code_points = 100
   return text.empty() ? line : line + "...";
 }
 
-inline std::string in_quotes(std::string_view text) { return '"' + abridged(text) + '"'; }
+/// A part of a message, spelled out only if that is written. It must not outlast the text.
+struct Quoted {
+  std::string_view text;
+
+  friend std::ostream& operator<<(std::ostream& out, Quoted quoted) {
+    return out << '"' << abridged(quoted.text) << '"';
+  }
+};
+
+inline Quoted in_quotes(std::string_view text) { return {text}; }
+
+/// Likewise, for a thing with an id: example "7".
+struct Named {
+  std::string_view kind;
+  std::string_view id;
+
+  friend std::ostream& operator<<(std::ostream& out, Named named) {
+    return out << named.kind << ' ' << in_quotes(named.id);
+  }
+};
 
 }  // namespace legere::detail
 
@@ -3890,7 +3923,7 @@ inline void append_words(std::vector<std::string>& words, std::string_view text,
 /// Runs `work`, putting the example's id, if it has one, in front of any error.
 template <class Work>
 decltype(auto) naming_example(std::string_view id, const Work& work) {
-  return id.empty() ? work() : reading_at("example " + in_quotes(id), work);
+  return id.empty() ? work() : reading_at(Named{"example", id}, work);
 }
 
 }  // namespace legere::detail
@@ -5447,7 +5480,7 @@ inline void require_fit(std::string_view text, const GoldAnswer& answer) {
   std::string found = "the end of the passage";
   if (const std::size_t begin = byte_after_code_points(text, *answer.start); begin < text.size()) {
     const std::string_view rest = text.substr(begin);
-    found = in_quotes(rest.substr(0, byte_after_code_points(rest, count_code_points(answer.text))));
+    found = concat(in_quotes(rest.substr(0, byte_after_code_points(rest, count_code_points(answer.text)))));
   }
   fail("expected ", in_quotes(answer.text), " at ", *answer.start, " but found ", found, "; ",
        explain_offset(text, answer));
@@ -5575,7 +5608,10 @@ inline void audit_one(const ClozeExample& example, Audit& audit) {
 }
 
 inline void audit_one(const SpanExample& example, Audit& audit) {
-  naming_example(example.id, [&] { require_within(example.context, example.boundaries); });
+  naming_example(example.id, [&] {
+    require_within(example.context, example.boundaries);
+    for (const Document& other : example.other_documents) require_within(other.text, other.boundaries);
+  });
   if (!example.answers) {
     ++audit.unlabelled;
   } else if (example.answers->empty()) {
@@ -6201,7 +6237,7 @@ class Doc2Dial {
       require(record.contains("doc_data"), name_, ": not Doc2Dial's documents, which are under \"doc_data\"");
       each_document(slice, "doc_data", [&](const Key& key, const JsonSlice& entry) {
         const Json document = entry.parse();
-        reading_at(concat(entry.where(), ": document ", in_quotes(key.second)),
+        reading_at(concat(entry.where(), ": ", Named{"document", key.second}),
                    [&] { documents_[key] = read_document(document, key.first); });
       });
     });
@@ -6218,7 +6254,7 @@ class Doc2Dial {
         const Json dialogue = entry.parse();
         reading_at(entry.where(), [&] {
           const std::string id = as_id(required_field(dialogue, {"dial_id"}));
-          reading_at("dialogue " + in_quotes(id),
+          reading_at(Named{"dialogue", id},
                      [&] { read_turns(id, list_field(dialogue, "turns"), document->second, examples); });
         });
       });
@@ -6452,7 +6488,7 @@ inline Json record_of_row(const Json& row) {
     if (std::ranges::count(passage_names, std::string_view(name)) > 0) continue;  // Offsets count its spaces.
     const std::string cell(trim(value.get_ref<const std::string&>()));
     if (lists.contains(name) && opens_as_json(cell)) {
-      value = parse_literal(cell, in_quotes(name));
+      value = parse_literal(cell, concat(in_quotes(name)));
     } else if (cell.empty() && name != "question") {
       value = nullptr;
     } else if (name == "id" && cell.ends_with(".0") &&
@@ -7672,7 +7708,9 @@ class TrainableParameters {
         return flat.column_range(slot.first, parameter.size()).reshaped(parameter.rows, parameter.columns);
       };
       views_[slot.id] = {.value = within(values()),
-                         .operand = {within(rounded() ? rounded() : values())},
+                         .operand = {.matrix = within(rounded() ? rounded() : values()),
+                                     .quantized = info.trains_quantized && parameter.role == Role::matrix &&
+                                                  !parameter.in_head},
                          .gradient = within(gradients())};
     }
     assign(source);
@@ -7957,7 +7995,8 @@ class Attention {
                     .q = q,
                     .dropout = dropout_ ? pass.next_dropout(*dropout_, *queries.layout) : DropoutMask{},
                     .log_sums = pass.keeps() ? pass.precise(heads_, q.rows) : Tensor{},
-                    .y = pass.like(q)};
+                    .y = pass.like(q),
+                    .quantized = cache.query.weight->quantized};
     {
       const Arena::Scope gathered(pass.arena());
       pass.device().attention(with_keys(pass, cache));
@@ -8318,6 +8357,7 @@ struct Recomputed {
 // The whole network: the encoder (embedding and blocks), and on top of it a head. It describes the
 // computation and holds no values, so one model serves prediction and training, on any device.
 
+#include <algorithm>
 #include <functional>
 #include <utility>
 
@@ -8345,11 +8385,17 @@ class Model {
     const Chain head = build_head(table_, architecture_);
     if (fuses_) top_.add(build_fusion(table_, architecture_));
     top_.add(head);
+    for (const Parameter& parameter : table_) {
+      if (parameter.multiplied && (parameter.in_head || parameter.role == Role::table))
+        widest_in_head_ = std::max(widest_in_head_, parameter.rows);
+    }
   }
 
   const Architecture& architecture() const { return architecture_; }
   const ParameterTable& table() const { return table_; }
   bool fuses() const { return fuses_; }
+  /// The most outputs of a layer of the head: the vocabulary, if it decodes.
+  Index widest_in_head() const { return widest_in_head_; }
 
   /// The hidden states of the rows that the head reads.
   Rows encode(Pass& pass, EncoderCache& cache) const {
@@ -8369,6 +8415,7 @@ class Model {
   Embedding embedding_;
   bool fuses_;
   Chain blocks_, top_;
+  Index widest_in_head_ = 0;
 };
 
 }  // namespace legere::nn
@@ -11802,6 +11849,7 @@ struct RecAdam {
 #include <cstring>
 #include <numbers>
 #include <type_traits>
+#include <utility>
 #include <xsimd/xsimd.hpp>
 
 namespace legere::cpu {
@@ -11832,13 +11880,25 @@ To convert(From value) {
 // xsimd converts between widths through memory, so bf16 uses the compilers' own vectors.
 using Halves = std::uint16_t __attribute__((vector_size(2 * lanes<float>)));
 using Words = std::uint32_t __attribute__((vector_size(4 * lanes<float>)));
+using SignedWords = std::int32_t __attribute__((vector_size(sizeof(Words))));
+
+/// A whole vector of any kind, from unaligned memory.
+template <class To>
+[[gnu::always_inline]] inline To load_bits(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+[[gnu::always_inline]] inline Vector<float> to_floats(SignedWords integers) {
+  using Floats = float __attribute__((vector_size(sizeof(Words))));
+  return std::bit_cast<Vector<float>>(__builtin_convertvector(integers, Floats));
+}
 
 template <class T>
 [[gnu::always_inline]] inline Vector<T> load_vector(const T* from) {
   if constexpr (std::is_same_v<T, Bfloat16>) {
-    Halves halves;
-    std::memcpy(&halves, from, sizeof halves);
-    return std::bit_cast<Vector<float>>(__builtin_convertvector(halves, Words) << 16);
+    return std::bit_cast<Vector<float>>(__builtin_convertvector(load_bits<Halves>(from), Words) << 16);
   } else {
     return Vector<T>::load_unaligned(from);
   }
@@ -11898,14 +11958,12 @@ template <class T, class Body>
   if (first < columns) body(Lanes{first, columns - first});
 }
 
-template <class Real>
-Real sum_of_lanes(const xsimd::batch<Real>& values) {
-  std::array<Real, lanes<Real>> each;
-  store_vector(each.data(), values);
-  for (Index width = lanes<Real> / 2; width > 0; width /= 2) {
-    for (Index i = 0; i < width; ++i) each[i] += each[i + width];
-  }
-  return each[0];
+/// Calls `body` with the constants 0 to Count - 1. Unlike a loop, this lets an array stay in registers.
+template <int Count, class Body>
+[[gnu::always_inline]] inline void unrolled(const Body& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) {
+    (body(std::integral_constant<int, I>{}), ...);
+  }(std::make_integer_sequence<int, Count>{});
 }
 
 /// The elementary functions that core/formulas.hpp asks for. Their fp32 forms are good to a few parts in
@@ -11923,13 +11981,7 @@ struct Math {
     if constexpr (std::is_same_v<Real, double>) {
       return xsimd::exp(x);
     } else {
-      // e^x = 2^n e^r with |r| <= ln 2 / 2. Adding 1.5 * 2^23 rounds, and leaves n in the lowest bits.
-      const V rounder = constant(0x1.8p23);
-      const V shifted = xsimd::fma(x, constant(std::numbers::log2e), rounder);
-      const V r = xsimd::fma(shifted - rounder, constant(-std::numbers::ln2), x);
-      const V series = polynomial(r, 1.0, 1.0, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720);
-      const V power = std::bit_cast<V>((std::bit_cast<Words>(shifted) + 127U) << 23);
-      return xsimd::select(x < constant(-50), constant(0), series * power);
+      return exp_by_series(x, 1.0, 1.0, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720);
     }
   }
 
@@ -11938,21 +11990,38 @@ struct Math {
     return xsimd::select(x < constant(0), small, constant(1)) / (constant(1) + small);
   }
 
-  /// Φ(x), given bell = exp(-x² / 2). The fp32 form is Abramowitz and Stegun's 26.2.17.
-  static V normal_cdf(const V& x, [[maybe_unused]] const V& bell) {
+  /// Φ(x). The fp32 form is a minimax fit up to ±5.3, beyond which it leaves [0, 1] for good. It does without
+  /// exp(-x² / 2), whose long chain of steps would keep the processor waiting.
+  static V normal_cdf(const V& x, const V& /*bell*/) {
     if constexpr (std::is_same_v<Real, double>) {
       return constant(0.5) + constant(0.5) * xsimd::erf(x * constant(1 / std::numbers::sqrt2));
     } else {
-      constexpr double density = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
-      const V t = constant(1) / xsimd::fma(xsimd::abs(x), constant(0.2316419), constant(1));
-      const V tail = bell * t *
-                     polynomial(t, 0.319381530 * density, -0.356563782 * density, 1.781477937 * density,
-                                -1.821255978 * density, 1.330274429 * density);
-      return xsimd::select(x < constant(0), tail, constant(1) - tail);
+      const V square = xsimd::min(x * x, constant(36));
+      const V above = polynomial(square, 0.398942254, 0.0329358614, 0.00462799883, 0.000160335404,
+                                 6.37907574e-06, 2.40502761e-08);
+      const V below =
+          polynomial(square, 1.0, 0.24922419, 0.0281388701, 0.00183657651, 7.13526599e-05, 1.23716871e-06);
+      return half_plus(x, above / below);
     }
   }
 
  protected:
+  /// 1/2 + x slope, kept within [0, 1].
+  static V half_plus(const V& x, const V& slope) {
+    return xsimd::min(xsimd::max(xsimd::fma(x, slope, constant(0.5)), constant(0)), constant(1));
+  }
+
+  /// e^x = 2^n e^r with |r| <= ln 2 / 2, given a polynomial for e^r.
+  template <class... Coefficients>
+  static V exp_by_series(const V& x, Coefficients... series) {
+    const V rounder =
+        constant(0x1.8p23 + 127);  // Adding it rounds, and leaves 2^n's exponent in the lowest bits.
+    const V shifted = xsimd::fma(x, constant(std::numbers::log2e), rounder);
+    const V r = xsimd::fma(shifted - rounder, constant(-std::numbers::ln2), x);
+    const V power = std::bit_cast<V>(std::bit_cast<Words>(shifted) << 23);
+    return xsimd::select(x < constant(-50), constant(0), polynomial(r, series...) * power);
+  }
+
   /// Horner's rule, lowest coefficient first.
   template <class... Higher>
   static V polynomial([[maybe_unused]] const V& x, double lowest, Higher... higher) {
@@ -11961,6 +12030,18 @@ struct Math {
     } else {
       return xsimd::fma(polynomial(x, higher...), x, constant(lowest));
     }
+  }
+};
+
+/// For values that are about to be rounded to integers, which hides errors of 1e-4.
+struct QuickMath : Math<float> {
+  static V exp(const V& x) { return exp_by_series(x, 1.0, 1.0001959, 0.50413124, 0.16517984); }
+
+  /// A minimax fit up to ±4.3, which gives GELU to within 5e-5.
+  static V normal_cdf(const V& x, const V& /*bell*/) {
+    return half_plus(
+        x, polynomial(x * x, 0.398852986, -0.0662256331, 0.00973095831, -0.00108065491, 8.84825472e-05,
+                      -5.1254857e-06, 1.96353253e-07, -4.41987979e-09, 4.39695478e-11));
   }
 };
 
@@ -11983,6 +12064,8 @@ void with_element_type(DType type, const Body& body) {
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <functional>
+#include <vector>
 
 namespace legere::cpu {
 
@@ -11998,25 +12081,78 @@ class ThreadCount {
   int before_;
 };
 
-/// Calls `make_worker()` once on each thread, then hands the tasks 0 to count - 1 to whichever worker is
-/// free. Libraries called from a task run on its thread alone.
-template <class MakeWorker>
-void run_workers(int threads, Index count, const MakeWorker& make_worker) {
-  std::atomic<Index> next = 0;
+/// Hands out the tasks 0 to count - 1. Each thread has a stretch of them, and then helps the others. Tasks go
+/// in the order of their rows, so a core mostly reads what it wrote in the operation before: fetching that
+/// from a core with another last cache can take as long as the arithmetic.
+class TaskShares {
+ public:
+  TaskShares(int threads, Index count) : shares_(threads) {
+    for (int i = 0; i < threads; ++i) {
+      shares_[i].next = count * i / threads;
+      shares_[i].end = count * (i + 1) / threads;
+    }
+  }
+
+  /// Negative once none is left. `share` starts as the thread's number.
+  Index take(int& share) {
+    const auto count = static_cast<int>(shares_.size());
+    for (int tried = 0; tried < count; ++tried, share = (share + 1) % count) {
+      Share& from = shares_[share];
+      if (from.next >= from.end) continue;  // Reading alone leaves its cache line shared.
+      if (const Index task = from.next++; task < from.end) return task;
+    }
+    return -1;
+  }
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<Index> next;
+    Index end;
+  };
+
+  std::vector<Share> shares_;
+};
+
+/// Calls `work(0)`, and `work` on as many of the numbers up to threads - 1 as there are threads to be had.
+inline void on_team(int threads, const std::function<void(int)>& work) {
   std::exception_ptr failure;  // An exception must not leave a parallel region.
-#pragma omp parallel num_threads(threads) if (count > 1)
-  {
+  const auto guarded = [&](int member) {
     try {
       const ThreadCount alone(1);
-      if (Index task = next++; task < count) {
-        for (auto worker = make_worker(); task < count; task = next++) worker(task);
-      }
+      work(member);
     } catch (...) {
 #pragma omp critical
       failure = std::current_exception();
     }
+  };
+  if (threads == 1) {
+    guarded(0);
+  } else if (omp_in_parallel() != 0) {
+#pragma omp taskgroup
+    {
+      for (int member = 1; member < threads; ++member) {
+#pragma omp task firstprivate(member) shared(guarded)
+        guarded(member);
+      }
+      guarded(0);
+    }
+  } else {
+#pragma omp parallel num_threads(threads)
+    guarded(omp_get_thread_num());
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+/// Calls `make_worker()` once on each thread, then hands the workers the tasks 0 to count - 1. Libraries
+/// called from a task run on its thread alone. Within another parallel loop, only its idle threads join in.
+template <class MakeWorker>
+void run_workers(int threads, Index count, const MakeWorker& make_worker) {
+  TaskShares tasks(threads, count);
+  on_team(count > 1 ? threads : 1, [&](int share) {
+    if (Index task = tasks.take(share); task >= 0) {
+      for (auto worker = make_worker(); task >= 0; task = tasks.take(share)) worker(task);
+    }
+  });
 }
 
 /// Calls `body(first, count)` on consecutive chunks of 0 to total - 1. The chunks do not depend on the thread
@@ -12171,13 +12307,12 @@ inline Buffer allocate(Index bytes) {
 
 /// Starts to bring a few rows into the cache, where their stride would keep the processor from doing so
 /// itself.
-inline void prefetch(Tensor rows) {
-  const Index bytes = rows.columns * size_of(rows.type);
-  for (Index row = 0; row < rows.rows; ++row) {
-    const auto* first = static_cast<const std::byte*>(rows.row_range(row, 1).data);
-    for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(first + at);
+[[gnu::always_inline]] inline void prefetch(const Tensor& rows) {
+  const Index element = size_of(rows.type);
+  const auto* first = static_cast<const std::byte*>(rows.data);
+  for (Index at = 0; at < rows.columns * element; at += 64) {
+    for (Index row = 0; row < rows.rows; ++row) __builtin_prefetch(first + row * rows.stride * element + at);
   }
-  asm volatile("");  // GCC takes a function of nothing but prefetches for one without effect.
 }
 
 template <class From, class To>
@@ -12287,15 +12422,26 @@ void scatter_add(int threads, Tensor rows, const Lookup& into) {
   });
 }
 
-/// sums[0, c] += Σ_r x[r, c]
+/// sums[0, c] += Σ_r x[r, c], on the calling thread.
 template <class T>
-void add_column_sums(int threads, Tensor x, Tensor sums) {
+void add_column_sums(Tensor x, Tensor sums) {
   require_shape("column sums", sums, 1, x.columns);
-  const Index width = std::max(columns_per_task, round_up(divide_up(x.columns, threads), 16));
-  for_chunks(threads, x.columns, width, [&](Index left, Index count) {
-    for (Index row = 0; row < x.rows; ++row)
-      add_row(x.row<T>(row) + left, sums.row<RealOf<T>>(0) + left, count);
+  for (Index row = 0; row < x.rows; ++row) add_row(x.row<T>(row), sums.row<RealOf<T>>(0), x.columns);
+}
+
+/// The same on several threads. `prepare(r)` may first change row r, which is then still in the cache.
+template <class T, class Prepare>
+void add_column_sums(int threads, Tensor x, Tensor sums, const Prepare& prepare) {
+  constexpr Index chunk = 2 * rows_per_task;
+  Scratch<RealOf<T>> partial(divide_up(x.rows, chunk), x.columns);
+  for_chunks(threads, x.rows, chunk, [&](Index first, Index count) {
+    zero(partial.view().row_range(first / chunk, 1));
+    for (Index row = first; row < first + count; ++row) {
+      prepare(row);
+      add_row(x.row<T>(row), partial[first / chunk], x.columns);
+    }
   });
+  add_column_sums<RealOf<T>>(partial.view(), sums);
 }
 
 template <class T>
@@ -12325,10 +12471,11 @@ void mean_rows_backward(int threads, Tensor d_y, const Segments& segments, Tenso
 }  // namespace legere::cpu
 
 // ==== legere/backend/cpu/shuffle.hpp
-// Moving values between the lanes of vectors: butterflies, and the transpose of a matrix.
+// Moving values between the lanes of vectors: butterflies, sums, and the transpose of a matrix.
 
 #include <array>
 #include <bit>
+#include <functional>
 #include <type_traits>
 #include <utility>
 
@@ -12356,13 +12503,57 @@ struct LanePairs {
   static constexpr int upper_from_second(int lane) { return (lane & Distance) == 0 ? lane : Lanes + lane; }
 };
 
-/// Calls `body(LanePairs{}, distance)` for the distances 1, 2, 4 and so on, up to half a vector.
+/// Calls `body(LanePairs{})` for the distances 1, 2, 4 and so on, up to half a vector.
 template <class Real, int Distance = 1, class Body>
 [[gnu::always_inline]] inline void for_lane_pairs(const Body& body) {
   if constexpr (Distance < lanes<Real>) {
-    body(LanePairs<Distance, lanes<Real>>{}, Distance);
+    body(LanePairs<Distance, lanes<Real>>{});
     for_lane_pairs<Real, 2 * Distance>(body);
   }
+}
+
+/// Every lane of the result has all lanes of `values`, combined.
+template <class Real, class Combine>
+[[gnu::flatten]] inline xsimd::batch<Real> across_lanes(xsimd::batch<Real> values, const Combine& combine) {
+  for_lane_pairs<Real>(
+      [&]<class Pairs>(Pairs) { values = combine(values, shuffled<Pairs::partner>(values, values)); });
+  return values;
+}
+
+template <class Real>
+Real sum_of_lanes(const xsimd::batch<Real>& values) {
+  return across_lanes(values, std::plus{}).get(0);
+}
+
+/// The sum of `term(Lanes)` along a row, in four parts so that an addition does not wait for the one before.
+template <class T, class Term>
+[[gnu::flatten]] inline RealOf<T> sum_along(Index columns, const Term& term) {
+  std::array<Vector<T>, 4> parts;
+  unrolled<4>([&](auto i) { parts[i] = Vector<T>(0); });
+  Index first = 0;
+  for (; first + 4 * lanes<T> <= columns; first += 4 * lanes<T>)
+    unrolled<4>([&](auto i) { parts[i] += term(Lanes{first + i * lanes<T>, lanes<T>}); });
+  Vector<T> total = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+  for_lanes<T>(columns - first, [&](Lanes at) { total += term(Lanes{first + at.first, at.count}); });
+  return sum_of_lanes(total);
+}
+
+/// Calls `write(i, column i)` on the square whose rows are `read(i)`.
+template <class Real, class Read, class Write>
+[[gnu::flatten]] inline void transpose_square(const Read& read, const Write& write) {
+  constexpr int side = lanes<Real>;
+  std::array<Vector<Real>, side> square;
+  unrolled<side>([&](auto i) { square[i] = read(i); });
+  for_lane_pairs<Real>([&]<class Pairs>(Pairs) {
+    unrolled<side>([&](auto i) {
+      if constexpr (Pairs::partner(i) > i) {
+        const Vector<Real> lower = shuffled<Pairs::lower_of_both>(square[i], square[Pairs::partner(i)]);
+        square[Pairs::partner(i)] = shuffled<Pairs::upper_of_both>(square[i], square[Pairs::partner(i)]);
+        square[i] = lower;
+      }
+    });
+  });
+  unrolled<side>([&](auto i) { write(i, square[i]); });
 }
 
 /// to = (factor * from)ᵀ, on the calling thread.
@@ -12374,24 +12565,12 @@ template <class T>
   const Index whole_columns = from.columns - from.columns % side;
   for (Index left = 0; left < whole_columns; left += side) {
     for (Index top = 0; top < whole_rows; top += side) {
-      std::array<Vector<T>, side> square;
-#pragma GCC unroll 16
-      for (Index i = 0; i < side; ++i)
-        square[i] = load_vector(from.row<T>(top + i) + left) * Vector<T>(factor);
-      for_lane_pairs<Real>([&]<class Pairs>(Pairs, int distance) {
-#pragma GCC unroll 16
-        for (Index i = 0; i < side; ++i) {
-          if ((i & distance) != 0) continue;
-          const Vector<T> lower = shuffled<Pairs::lower_of_both>(square[i], square[i + distance]);
-          square[i + distance] = shuffled<Pairs::upper_of_both>(square[i], square[i + distance]);
-          square[i] = lower;
-        }
-      });
-#pragma GCC unroll 16
-      for (Index i = 0; i < side; ++i) store_vector(to.row<Real>(left + i) + top, square[i]);
+      transpose_square<Real>(
+          [=](Index i) { return load_vector(from.row<T>(top + i) + left) * Vector<T>(factor); },
+          [=](Index i, const Vector<T>& column) { store_vector(to.row<Real>(left + i) + top, column); });
     }
   }
-  for (Index row = 0; row < from.rows; ++row) {
+  for (Index row = whole_columns < from.columns ? 0 : whole_rows; row < from.rows; ++row) {
     for (Index column = row < whole_rows ? whole_columns : 0; column < from.columns; ++column)
       to.row<Real>(column)[row] = factor * convert<Real>(from.row<T>(row)[column]);
   }
@@ -12418,6 +12597,9 @@ struct Strided {
   Index row_step;
   Index column_step;
 
+  static Strided of(Tensor matrix, bool transposed) {
+    return {matrix.row<Real>(0), transposed ? 1 : matrix.stride, transposed ? matrix.stride : 1};
+  }
   Strided from(Index row, Index column) const {
     return {data + row * row_step + column * column_step, row_step, column_step};
   }
@@ -12439,51 +12621,103 @@ void for_row_blocks(Index rows, const Body& body) {
   take(std::integral_constant<int, 1>{});
 }
 
+/// The arithmetic of a block: where its sums start, how they grow, and what they give to c.
+template <class Real>
+struct RealSums {
+  using Element = Real;
+  using Result = Real;
+  using Sum = Vector<Real>;
+
+  static Sum start(const Real* c, bool add) { return add ? load_vector(c) : Sum(0); }
+  static Sum load(const Real* many) { return load_vector(many); }
+  static Sum spread(Real one) { return Sum(one); }
+  static Sum step(const Sum& sum, const Sum& a, const Sum& b) { return xsimd::fma(a, b, sum); }
+  static Sum finish(const Sum& sum, const Real* /*c*/, bool /*add*/) { return sum; }
+};
+
 /// One block of c, held in registers.
-template <int Rows, class Real>
-[[gnu::always_inline]] inline void multiply_block(Strided<Real> a, const Real* b, Index b_stride, Real* c,
-                                                  Index c_stride, Index depth, bool add) {
-  using V = Vector<Real>;
-  V left[Rows];   // NOLINT(modernize-avoid-c-arrays)
-  V right[Rows];  // NOLINT(modernize-avoid-c-arrays)
+template <int Rows, class Sums, class Element = typename Sums::Element, class Real = typename Sums::Result>
+[[gnu::always_inline]] inline void multiply_block(Sums sums, Strided<Element> a, const Element* b,
+                                                  Index b_stride, Real* c, Index c_stride, Index depth,
+                                                  bool add) {
+  using Sum = typename Sums::Sum;
+  Sum left[Rows];   // NOLINT(modernize-avoid-c-arrays)
+  Sum right[Rows];  // NOLINT(modernize-avoid-c-arrays)
 #pragma GCC unroll 6
   for (int r = 0; r < Rows; ++r) {
-    left[r] = add ? load_vector(c + r * c_stride) : V(0);
-    right[r] = add ? load_vector(c + r * c_stride + lanes<Real>) : V(0);
+    left[r] = sums.start(c + r * c_stride, add);
+    right[r] = sums.start(c + r * c_stride + lanes<Real>, add);
   }
-  const Real* column = a.data;
+  const Element* column = a.data;
 #pragma GCC unroll 4
   for (Index k = 0; k < depth; ++k, column += a.column_step, b += b_stride) {
-    const V b_left = load_vector(b);
-    const V b_right = load_vector(b + lanes<Real>);
+    const auto b_left = sums.load(b);
+    const auto b_right = sums.load(b + lanes<Real>);
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
-      const V factor(column[r * a.row_step]);
-      left[r] = xsimd::fma(factor, b_left, left[r]);
-      right[r] = xsimd::fma(factor, b_right, right[r]);
+      const Sum factor = sums.spread(column[r * a.row_step]);
+      left[r] = sums.step(left[r], factor, b_left);
+      right[r] = sums.step(right[r], factor, b_right);
     }
   }
 #pragma GCC unroll 6
   for (int r = 0; r < Rows; ++r) {
-    store_vector(c + r * c_stride, left[r]);
-    store_vector(c + r * c_stride + lanes<Real>, right[r]);
+    Real* const own = c + r * c_stride;
+    store_vector(own, sums.finish(left[r], own, add));
+    store_vector(own + lanes<Real>, sums.finish(right[r], own + lanes<Real>, add));
   }
 }
 
+/// The rows of b that one block sums over. They stay in the first cache.
+inline constexpr Index depth_at_once = 64;
+
 /// c = a b, or with `add`, c += a b, where a is [c.rows, b.rows].
-template <class Real>
-void small_product(Strided<Real> a, Tensor b, Tensor c, bool add) {
-  constexpr Index depth_at_once = 64;  // Keeps the slice of b in the first cache.
+template <class Sums>
+void small_product(Sums sums, Strided<typename Sums::Element> a, Tensor b, Tensor c, bool add) {
+  using Real = typename Sums::Result;
   for (Index k = 0; k < b.rows; k += depth_at_once) {
     const Index depth = std::min(depth_at_once, b.rows - k);
     for_row_blocks(c.rows, [&](auto rows, Index row) {
       for (Index column = 0; column < c.columns; column += panel_width<Real>) {
-        multiply_block<rows()>(a.from(row, k), b.row<Real>(k) + column, b.stride, c.row<Real>(row) + column,
-                               c.stride, depth, add || k > 0);
+        multiply_block<rows()>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column, b.stride,
+                               c.row<Real>(row) + column, c.stride, depth, add || k > 0);
       }
     });
   }
 }
+
+/// For a side that is rounded to integers: their largest, and a bound on the values, if one is known.
+struct Rounding {
+  int steps = 0;
+  double bound = 0;
+};
+
+/// One side of a small product: a matrix, and whether the product sums along its rows or down its columns.
+/// This form reads the matrix where it lies. pair_product.hpp has the other, which rounds it.
+template <class Real>
+class PlainFactor {
+ public:
+  using Functions = Math<Real>;
+
+  /// The largest matrix that it will be given.
+  PlainFactor(Index /*rows*/, Index /*columns*/) {}
+
+  /// The columns are whole panels.
+  void along_rows(Tensor matrix, Rounding /*unused*/) { *this = {matrix, false}; }
+  /// `depth` is the other side's; rows that this one lacks count as zeros.
+  void down_columns(Tensor matrix, Index /*depth*/, Rounding /*unused*/) { *this = {matrix, true}; }
+
+  /// c = this b, or with `add`, c += this b. The sums run down b's columns.
+  void multiply(const PlainFactor& b, Tensor c, bool add) const {
+    small_product(RealSums<Real>{}, Strided<Real>::of(matrix_, down_), b.matrix_, c, add);
+  }
+
+ private:
+  PlainFactor(Tensor matrix, bool down) : matrix_(matrix), down_(down) {}
+
+  Tensor matrix_{};
+  bool down_ = false;
+};
 
 }  // namespace legere::cpu
 
@@ -12504,14 +12738,18 @@ void small_product(Strided<Real> a, Tensor b, Tensor c, bool add) {
 
 namespace legere::cpu {
 
-/// One thread's working memory, and the steps that both passes share.
-template <class T>
+/// One thread's working memory, and the steps that both passes share. Factor is PlainFactor or PairFactor.
+template <class T, class Factor>
 class AttentionWorker {
  protected:
   using Real = RealOf<T>;
   using V = Vector<T>;
   static constexpr Index block = 64;
   using PerQuery = std::array<Real, block>;
+  // The steps of integers. Softmax weights span a far wider range than the states that they mix.
+  static constexpr int compared_steps = 4095;
+  static constexpr int weight_steps = 16383;
+  static constexpr int mixed_steps = 1023;
 
   explicit AttentionWorker(const AttentionArguments& arguments)
       : a_(arguments),
@@ -12522,23 +12760,31 @@ class AttentionWorker {
         values_(a_.keys.longest, padded_size_),
         scores_(a_.keys.longest, block),
         transposed_(size_, block),
-        padded_(block, padded_size_) {
+        padded_(block, padded_size_),
+        compared_keys_(a_.keys.longest, padded_size_),
+        mixed_(a_.keys.longest, padded_size_),
+        weights_(a_.keys.longest, block),
+        of_queries_(block, padded_size_) {
     if (size_ < padded_size_) {
       for (auto* matrix : {&keys_, &values_, &padded_}) zero(matrix->view());
     }
     factors_.fill(1);
   }
 
-  /// Loads a task's keys and values, then calls `visit()` for each block of its queries.
-  template <class Visit>
-  void for_blocks(Index task, const Visit& visit) {
+  void load_keys_and_values(Index task) {
     const Index sequence = task / a_.heads;
     head_ = task % a_.heads;
     first_key_ = index_at(a_.keys.offsets, sequence);
     key_count_ = index_at(a_.keys.offsets, sequence + 1) - first_key_;
     widen(own_keys(a_.k), filled(keys_));
     widen(own_keys(a_.v), filled(values_));
+    compared_keys_.along_rows(padded(keys_), {compared_steps});
+  }
 
+  /// Calls `visit()` for each block of a task's queries, with its scores ready.
+  template <class Visit>
+  void for_blocks(Index task, const Visit& visit) {
+    const Index sequence = task / a_.heads;
     const Index end = index_at(a_.queries.offsets, sequence + 1);
     for (first_query_ = index_at(a_.queries.offsets, sequence); first_query_ < end; first_query_ += block) {
       query_count_ = std::min(block, end - first_query_);
@@ -12550,7 +12796,7 @@ class AttentionWorker {
         }
       }
       prefetch(own_queries(a_.q));
-      key_products(keys_, a_.q, scale_, scores_);
+      key_products(compared_keys_, a_.q, scale_, scores_);
       visit();
     }
   }
@@ -12571,29 +12817,31 @@ class AttentionWorker {
   Tensor own_queries(Tensor t) const {
     return t.row_range(first_query_, query_count_).column_range(head_ * size_, size_);
   }
-  /// The part in use of a [keys, padded head size] matrix.
-  Tensor filled(Scratch<Real>& matrix) const {
-    return matrix.view().row_range(0, key_count_).column_range(0, size_);
-  }
+  /// The part in use of a [keys, padded head size] matrix, with and without its padding.
+  Tensor padded(Scratch<Real>& matrix) const { return matrix.view().row_range(0, key_count_); }
+  Tensor filled(Scratch<Real>& matrix) const { return padded(matrix).column_range(0, size_); }
   /// The part in use of a [keys, block] matrix.
   Tensor used(Scratch<Real>& matrix) const {
     return matrix.view().row_range(0, key_count_).column_range(0, width_);
   }
 
   /// out [keys, queries] = per_key (factor * per_query)ᵀ
-  void key_products(Scratch<Real>& per_key, Tensor per_query, Real factor, Scratch<Real>& out) {
+  void key_products(const Factor& per_key, Tensor per_query, Real factor, Scratch<Real>& out) {
     const Tensor to = transposed_.view().column_range(0, width_);
     if (query_count_ < width_) zero(to);
     transpose<T>(own_queries(per_query), to, factor);
-    small_product<Real>({per_key[0], padded_size_, 1}, to, used(out), false);
+    of_queries_.down_columns(to, padded_size_, {compared_steps});
+    per_key.multiply(of_queries_, used(out), false);
   }
 
-  /// per_query = factors ∘ (weightsᵀ per_key), where weights is [keys, queries].
-  void sum_over_keys(Scratch<Real>& weights, Scratch<Real>& per_key, const PerQuery& factors,
-                     Tensor per_query) {
+  /// Chooses what `sum_over_keys` mixes.
+  void mix(Scratch<Real>& per_key) { mixed_.down_columns(padded(per_key), key_count_, {mixed_steps}); }
+
+  /// per_query = factors ∘ (weightsᵀ mixed), where weights is [keys, queries]. `bound` is theirs, or 0.
+  void sum_over_keys(Scratch<Real>& weights, double bound, const PerQuery& factors, Tensor per_query) {
     const Tensor to = own_queries(per_query);
-    small_product<Real>({weights[0], 1, block}, per_key.view().row_range(0, key_count_),
-                        padded_.view().row_range(0, query_count_), false);
+    weights_.down_columns(used(weights), key_count_, {weight_steps, bound});
+    weights_.multiply(mixed_, padded_.view().row_range(0, query_count_), false);
     for (Index query = 0; query < to.rows; ++query) {
       for_lanes<T>(size_, [from = padded_[query], out = to.row<T>(query),
                            factor = V(factors[query])](Lanes at) { at.put(out, at.of(from) * factor); });
@@ -12616,6 +12864,7 @@ class AttentionWorker {
   Index padded_size_;
   Real scale_;
   Scratch<Real> keys_, values_, scores_, transposed_, padded_;
+  Factor compared_keys_, mixed_, weights_, of_queries_;
   Index head_ = 0, first_key_ = 0, key_count_ = 0, first_query_ = 0, query_count_ = 0, width_ = 0;
 
  private:
@@ -12623,19 +12872,22 @@ class AttentionWorker {
   PerQuery factors_{};
 };
 
-template <class T>
-class AttentionForward : AttentionWorker<T> {
+template <class T, class Factor>
+class AttentionForward : AttentionWorker<T, Factor> {
  public:
-  explicit AttentionForward(const AttentionArguments& arguments) : AttentionWorker<T>(arguments) {}
+  explicit AttentionForward(const AttentionArguments& arguments) : Worker(arguments) {}
 
   void operator()(Index task) {
+    this->load_keys_and_values(task);
+    this->mix(this->values_);
     this->for_blocks(task, [this] { attend(); });
   }
 
  private:
   using Real = RealOf<T>;
-  using PerQuery = typename AttentionWorker<T>::PerQuery;
-  using AttentionWorker<T>::block;
+  using Worker = AttentionWorker<T, Factor>;
+  using PerQuery = typename Worker::PerQuery;
+  using Worker::block;
 
   /// A panel of queries at a time, so that its maxima and sums stay in registers.
   [[gnu::flatten]] void exponentiate(PerQuery& maxima, PerQuery& sums) {
@@ -12653,8 +12905,8 @@ class AttentionForward : AttentionWorker<T> {
       V left_sum(0);
       V right_sum(0);
       for (Real* row = scores.row<Real>(0); row < end; row += block) {
-        const V left_weight = Math<Real>::exp(load_vector(row + left) - left_max);
-        const V right_weight = Math<Real>::exp(load_vector(row + right) - right_max);
+        const V left_weight = Factor::Functions::exp(load_vector(row + left) - left_max);
+        const V right_weight = Factor::Functions::exp(load_vector(row + right) - right_max);
         left_sum += left_weight;
         right_sum += right_weight;
         store_vector(row + left, left_weight);
@@ -12682,7 +12934,7 @@ class AttentionForward : AttentionWorker<T> {
       if (this->a_.log_sums) this->own_log_sums()[i] = maxima[i] + std::log(sums[i]);
       sums[i] = 1 / sums[i];  // Dividing the few outputs is cheaper than dividing the many weights.
     }
-    this->sum_over_keys(this->scores_, this->values_, sums, this->a_.y);
+    this->sum_over_keys(this->scores_, this->a_.dropout.scale, sums, this->a_.y);
   }
 };
 
@@ -12703,21 +12955,27 @@ inline Index attention_tasks(const AttentionArguments& a) {
 //     dV = (Pᵀ ∘ M) dY             dSᵀ = Pᵀ ∘ ((V dYᵀ) ∘ M - δ),  δ = the row sums of dY ∘ Y
 //     dK = dSᵀ Q                   dQ = dS K / sqrt(head size)
 
+#include <limits>
+
 namespace legere::cpu {
 
-template <class T>
-class AttentionBackward : AttentionWorker<T> {
+template <class T, class Factor>
+class AttentionBackward : AttentionWorker<T, Factor> {
  public:
   AttentionBackward(const AttentionArguments& arguments, const AttentionGradients& gradients)
-      : AttentionWorker<T>(arguments),
+      : Worker(arguments),
         d_(gradients),
         d_scores_(arguments.keys.longest, block),
         d_keys_(arguments.keys.longest, this->padded_size_),
-        d_values_(arguments.keys.longest, this->padded_size_) {}
+        d_values_(arguments.keys.longest, this->padded_size_),
+        compared_values_(arguments.keys.longest, this->padded_size_) {}
 
   void operator()(Index task) {
     zero(d_keys_.view());
     zero(d_values_.view());
+    this->load_keys_and_values(task);
+    compared_values_.along_rows(this->padded(this->values_), {Worker::compared_steps});
+    this->mix(this->keys_);
     this->for_blocks(task, [this] { differentiate(); });
     copy(this->filled(d_keys_), this->own_keys(d_.k));
     copy(this->filled(d_values_), this->own_keys(d_.v));
@@ -12725,19 +12983,20 @@ class AttentionBackward : AttentionWorker<T> {
 
  private:
   using Real = RealOf<T>;
-  using PerQuery = typename AttentionWorker<T>::PerQuery;
-  using AttentionWorker<T>::block;
+  using Worker = AttentionWorker<T, Factor>;
+  using PerQuery = typename Worker::PerQuery;
+  using Worker::block;
 
   /// Turns the scores into Pᵀ ∘ M, and V dYᵀ into dSᵀ / sqrt(head size).
   [[gnu::flatten]] void softmax_backward() {
-    alignas(64) PerQuery log_sums{};
+    alignas(64) PerQuery log_sums;
+    log_sums.fill(std::numeric_limits<Real>::infinity());  // Padding gets no weight, so it sets no scale.
     alignas(64) PerQuery deltas{};
     const Tensor y = this->own_queries(this->a_.y);
     const Tensor d_y = this->own_queries(d_.y);
     for (Index query = 0; query < y.rows; ++query) {
-      Vector<T> dot(0);
-      for_lanes<T>(y.columns, [&](Lanes at) { dot += at.of(y.row<T>(query)) * at.of(d_y.row<T>(query)); });
-      deltas[query] = sum_of_lanes(dot);
+      deltas[query] = sum_along<T>(
+          y.columns, [&](Lanes at) { return at.of(y.row<T>(query)) * at.of(d_y.row<T>(query)); });
       log_sums[query] = this->own_log_sums()[query];
     }
     const Tensor scores = this->used(this->scores_);
@@ -12747,7 +13006,7 @@ class AttentionBackward : AttentionWorker<T> {
       Real* d_row = d_scores_[key];
       const Real* factors = this->factors_of(key);
       for (Index i = 0; i < scores.columns; i += lanes<T>) {
-        const Vector<T> weight = Math<Real>::exp(load_vector(row + i) - load_vector(&log_sums[i]));
+        const Vector<T> weight = Factor::Functions::exp(load_vector(row + i) - load_vector(&log_sums[i]));
         store_vector(row + i, weight * load_vector(factors + i));
         store_vector(
             d_row + i,
@@ -12760,21 +13019,24 @@ class AttentionBackward : AttentionWorker<T> {
   void sum_over_queries(Scratch<Real>& weights, Tensor per_query, Scratch<Real>& per_key) {
     const Tensor rows = this->padded_.view().row_range(0, this->query_count_);
     this->widen(this->own_queries(per_query), rows.column_range(0, this->size_));
-    small_product<Real>({weights[0], block, 1}, rows, per_key.view().row_range(0, this->key_count_), true);
+    this->of_queries_.down_columns(rows, this->width_, {Worker::mixed_steps});
+    this->weights_.along_rows(this->used(weights), {Worker::weight_steps});
+    this->weights_.multiply(this->of_queries_, this->padded(per_key), true);
   }
 
   void differentiate() {
-    this->key_products(this->values_, d_.y, 1, d_scores_);
+    this->key_products(compared_values_, d_.y, 1, d_scores_);
     softmax_backward();
     sum_over_queries(this->scores_, d_.y, d_values_);
     sum_over_queries(d_scores_, this->a_.q, d_keys_);
     PerQuery ones;
     ones.fill(1);
-    this->sum_over_keys(d_scores_, this->keys_, ones, d_.q);
+    this->sum_over_keys(d_scores_, 0, ones, d_.q);
   }
 
   AttentionGradients d_;
   Scratch<Real> d_scores_, d_keys_, d_values_;
+  Factor compared_values_;
 };
 
 }  // namespace legere::cpu
@@ -12785,28 +13047,27 @@ class AttentionBackward : AttentionWorker<T> {
 namespace legere::cpu {
 
 /// y = activation(x), on the calling thread. `y` may be `x`.
-template <class T>
+template <class T, class Functions = Math<RealOf<T>>>
 void activate_rows(Activation kind, Tensor x, Tensor y) {
   with_activation(kind, [&](auto constant) {
     for (Index row = 0; row < x.rows; ++row) {
       const T* in = x.row<T>(row);
       T* out = y.row<T>(row);
       for_lanes<T>(x.columns,
-                   [=](Lanes at) { at.put(out, activate<constant(), Math<RealOf<T>>>(at.of(in)).value); });
+                   [=](Lanes at) { at.put(out, activate<constant(), Functions>(at.of(in)).value); });
     }
   });
 }
 
 /// gradient *= activation'(x), on the calling thread.
-template <class T>
+template <class T, class Functions>
 void activate_rows_backward(Activation kind, Tensor x, Tensor gradient) {
   with_activation(kind, [&](auto constant) {
     for (Index row = 0; row < x.rows; ++row) {
       const T* in = x.row<T>(row);
       T* d = gradient.row<T>(row);
-      for_lanes<T>(x.columns, [=](Lanes at) {
-        at.put(d, at.of(d) * activate<constant(), Math<RealOf<T>>>(at.of(in)).slope);
-      });
+      for_lanes<T>(x.columns,
+                   [=](Lanes at) { at.put(d, at.of(d) * activate<constant(), Functions>(at.of(in)).slope); });
     }
   });
 }
@@ -12831,6 +13092,7 @@ struct Product {
   bool add = false;
   Tensor bias{};  ///< Optional, [1, c.columns].
   Activation activation = Activation::none;
+  bool quantized = false;  ///< In int8, on a multiplier that has it.
 
   Index depth() const { return transpose_a ? a.rows : a.columns; }
 
@@ -12851,6 +13113,8 @@ class Multiplier {
   /// Prepares a weight matrix to be the transposed `b` of many products.
   virtual Operand pack(const OwnedTensor& weight) const = 0;
   virtual Operand pack_unquantized(const OwnedTensor& weight) const { return pack(weight); }
+  /// Whether products by packed weights run well within a parallel loop.
+  virtual bool nests() const { return false; }
   virtual void multiply(const Product& product) const = 0;
 };
 
@@ -13084,15 +13348,24 @@ struct ChannelFactors {
   /// `squares` are the sums of each input channel's squared weights.
   static ChannelFactors balancing(const std::vector<float>& squares) {
     const float largest = std::max(*std::ranges::max_element(squares), std::numeric_limits<float>::min());
-    const auto n = static_cast<float>(rotation_size(std::ssize(squares)));
-    ChannelFactors factors;
+    ChannelFactors factors = signs(std::ssize(squares));
     for (std::size_t i = 0; i < squares.size(); ++i) {
       // The column's length to the power 3/4. The best power is 1/2 if the activations are all of one size,
       // and 1 if they are large just where the weights are small.
       const float size = std::pow(std::max(squares[i] / largest, 1e-12F), 0.375F);
-      const float d = (RandomKey{}[i].bits & 1U) != 0 ? size : -size;
+      factors.of_activations[i] *= size;
+      factors.of_weights[i] /= size;
+    }
+    return factors;
+  }
+
+  static ChannelFactors signs(Index channels) {
+    const auto n = static_cast<float>(rotation_size(channels));
+    ChannelFactors factors;
+    for (Index i = 0; i < channels; ++i) {
+      const float d = (RandomKey{}[i].bits & 1U) != 0 ? 1 : -1;
       factors.of_activations.push_back(d);
-      factors.of_weights.push_back(1 / (d * n));
+      factors.of_weights.push_back(d / n);
     }
     return factors;
   }
@@ -13121,49 +13394,41 @@ class Quantizer {
   static constexpr Index width = lanes<float>;
   static constexpr Index quarter = words_per_run;
 
-  template <std::size_t Count>
-  static void butterflies(std::array<V, Count>& values) {
-#pragma GCC unroll 4
-    for (std::size_t distance = 1; distance < Count; distance *= 2) {
-#pragma GCC unroll 16
-      for (std::size_t i = 0; i < Count; ++i) {
-        if ((i & distance) != 0) continue;
-        const V sum = values[i] + values[i + distance];
-        values[i + distance] = values[i] - values[i + distance];
-        values[i] = sum;
-      }
-    }
+  /// The transform across `Count` vectors, which lie `step` apart in `out`. All stay in registers.
+  template <int Count, class Read>
+  static void butterflies(const Read& read, float* out, Index step) {
+    std::array<V, Count> values;
+    unrolled<Count>([&](auto i) { values[i] = read(i); });
+    unrolled<std::countr_zero(unsigned{Count})>([&](auto stage) {
+      unrolled<Count>([&](auto i) {
+        if constexpr (constexpr int partner = i ^ (1 << stage); partner > i) {
+          const V sum = values[i] + values[partner];
+          values[partner] = values[i] - values[partner];
+          values[i] = sum;
+        }
+      });
+    });
+    unrolled<Count>([&](auto i) { store_vector(out + i * step, values[i]); });
   }
 
-  /// The transform of one run, all in registers.
   static void rotate_run(const float* in, const float* factors, float* out) {
-    std::array<V, run_length / width> run;
-#pragma GCC unroll 16
-    for (std::size_t i = 0; i < run.size(); ++i) {
+    const auto within_vector = [=](Index i) {
       V v = load_vector(in + i * width) * load_vector(factors + i * width);
-      for_lane_pairs<float>([&]<class Pairs>(Pairs, int) {
+      for_lane_pairs<float>([&]<class Pairs>(Pairs) {
         v = xsimd::fma(v, shuffled<Pairs::upper_from_second>(V(1), V(-1)), shuffled<Pairs::partner>(v, v));
       });
-      run[i] = v;
-    }
-    butterflies(run);
-#pragma GCC unroll 16
-    for (std::size_t i = 0; i < run.size(); ++i) store_vector(out + i * width, run[i]);
+      return v;
+    };
+    butterflies<run_length / width>(within_vector, out, width);
   }
 
   /// The last stages of the transform, across each `Runs` runs.
-  template <std::size_t Runs>
+  template <int Runs>
   void join_runs() {
     float* const end = rotated_[0] + rotated_.stride();
     for (float* block = rotated_[0]; block < end; block += Runs * run_length) {
-      for (float* at = block; at < block + run_length; at += width) {
-        std::array<V, Runs> across;
-#pragma GCC unroll 4
-        for (std::size_t i = 0; i < Runs; ++i) across[i] = load_vector(at + i * run_length);
-        butterflies(across);
-#pragma GCC unroll 4
-        for (std::size_t i = 0; i < Runs; ++i) store_vector(at + i * run_length, across[i]);
-      }
+      for (float* at = block; at < block + run_length; at += width)
+        butterflies<Runs>([=](Index i) { return load_vector(at + i * run_length); }, at, run_length);
     }
   }
 
@@ -13185,33 +13450,44 @@ class Quantizer {
   /// The least scale that keeps the bounds. Rounding adds up to sqrt(32) / 2 to a length, and 1 to a pair.
   template <bool BoundsPairs>
   [[gnu::flatten]] float scale() {
-    V largest(0);
+    V largest(0);  // All three are of squares.
     V longest(0);
     V total(0);
     const float* const end = rotated_[0] + rotated_.stride();
-    for (const float* half = rotated_[0]; half < end; half += 2 * quarter) {
+    const auto squares_of = [&](const float* half) {
       V squares(0);
       V own_largest(0);
-#pragma GCC unroll 4
-      for (Index i = 0; i < quarter; i += width) {
-        const V first = load_vector(half + i);
-        const V second = load_vector(half + quarter + i);
-        squares = xsimd::fma(first, first, xsimd::fma(second, second, squares));
-        own_largest = xsimd::max(own_largest, xsimd::max(xsimd::abs(first), xsimd::abs(second)));
-        if constexpr (BoundsPairs) own_largest = xsimd::max(own_largest, xsimd::abs(first + second));
-      }
-      for_lane_pairs<float>(
-          [&]<class Pairs>(Pairs, int) { squares += shuffled<Pairs::partner>(squares, squares); });
+      unrolled<quarter / width>([&](auto i) {
+        const V first = load_vector(half + i * width);
+        const V second = load_vector(half + quarter + i * width);
+        const V first_square = first * first;
+        const V second_square = second * second;
+        V most = xsimd::max(first_square, second_square);
+        if constexpr (BoundsPairs) most = xsimd::max(most, (first + second) * (first + second));
+        squares = i == 0 ? first_square + second_square : squares + (first_square + second_square);
+        own_largest = i == 0 ? most : xsimd::max(own_largest, most);
+      });
       largest = xsimd::max(largest, own_largest);
+      return squares;
+    };
+    for (const float* run = rotated_[0]; run < end; run += run_length) {
+      // The two halves go into the even and the odd lanes of one vector, and are summed together.
+      using Neighbours = LanePairs<1, width>;
+      const V lower = squares_of(run);
+      const V upper = squares_of(run + 2 * quarter);
+      V squares = shuffled<Neighbours::lower_of_both>(lower, upper) +
+                  shuffled<Neighbours::upper_of_both>(lower, upper);
+      for_lane_pairs<float, 2>(
+          [&]<class Pairs>(Pairs) { squares += shuffled<Pairs::partner>(squares, squares); });
       longest = xsimd::max(longest, squares);
       total += squares;
     }
-    V scale = xsimd::max(largest * V(1.0F / 127), xsimd::sqrt(longest) * V(1.0F / 178));
-    for_lane_pairs<float>(
-        [&]<class Pairs>(Pairs, int) { scale = xsimd::max(scale, shuffled<Pairs::partner>(scale, scale)); });
+    const V scale =
+        xsimd::sqrt(across_lanes(xsimd::max(largest * V(1.0F / (127 * 127)), longest * V(1.0F / (178 * 178))),
+                                 [](const V& a, const V& b) { return xsimd::max(a, b); }));
     constexpr float least = 1e-18F;  // What is too small to be squared must round to 0.
-    return std::isfinite(total.get(0)) ? std::max(scale.get(0), least)
-                                       : std::numeric_limits<float>::quiet_NaN();
+    return std::isfinite(total.get(0) + total.get(1)) ? std::max(scale.get(0), least)
+                                                      : std::numeric_limits<float>::quiet_NaN();
   }
 
   [[gnu::flatten]] float round(float scale, std::uint32_t flipped_bits, std::uint32_t* words) {
@@ -13266,8 +13542,10 @@ template <class Sum, class Body>
 void for_tiles(int threads, Tensor c, const Tiling& tiling, const Body& body) {
   constexpr Index tasks_per_thread = 8;  // Enough that the last ones end nearly together.
   const Index strips = divide_up(c.columns, tiling.strip_width);
-  const Index bands =
-      std::max(divide_up(c.rows, tiling.most_rows), divide_up(tasks_per_thread * threads, strips));
+  const Index sharing = omp_in_parallel() != 0 ? 1 : threads;
+  Index bands = std::max(divide_up(c.rows, tiling.most_rows), divide_up(tasks_per_thread * sharing, strips));
+  // Each thread then has rows of its own, if there are enough to repay its reading all the weights.
+  if (c.rows >= 128 * sharing) bands = round_up(bands, sharing);
   const Index height = round_up(divide_up(c.rows, bands), tiling.row_multiple);
   run_workers(threads, divide_up(c.rows, height) * strips, [&] {
     return [&, sums = Scratch<Sum>(height, tiling.strip_width)](Index task) mutable {
@@ -13280,11 +13558,18 @@ void for_tiles(int threads, Tensor c, const Tiling& tiling, const Body& body) {
   });
 }
 
-/// c = activation(product + bias) on a tile, where `product(row of the tile, Lanes)` gives one vector.
+/// c = activation(product + bias), or c += product, on a tile, where `product(row of the tile, Lanes)` gives
+/// one vector.
 template <class Functions, class Source>
 [[gnu::flatten]] void finish_tile(const Product& p, const Tile& tile, const Source& product) {
   const float* bias = p.bias ? p.bias.row<float>(0) + tile.left : nullptr;
   const Tensor out = p.c.row_range(tile.top, tile.rows).column_range(tile.left, tile.columns);
+  if (p.add) {
+    return for_lanes<float>(out.columns, [=](Lanes at) {
+      for (Index row = 0; row < out.rows; ++row)
+        at.put(out.row<float>(row), at.of(out.row<float>(row)) + product(row, at));
+    });
+  }
   with_activation(p.activation, [=](auto kind) {
     for_lanes<float>(out.columns, [=](Lanes at) {
       const Vector<float> own_bias = bias != nullptr ? at.of(bias) : Vector<float>(0);
@@ -13329,11 +13614,12 @@ class IntegerKernel {
   /// `weights` is [strip_width, words].
   virtual void pack_strip(Tensor weights, void* strip) const = 0;
   /// sums [rows, strip_width] = (activations - 128) weightsᵀ. The rows of both have no gaps, and may be read
-  /// and written up to the next row_multiple.
-  virtual void multiply(Tensor activations, const void* strip, Tensor sums) const = 0;
+  /// and written up to the next row_multiple. `upcoming` is what the caller writes next, for the kernel to
+  /// fetch meanwhile.
+  virtual void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
+                        const Tensor& upcoming) const = 0;
 };
 
-using SignedWords = std::int32_t __attribute__((vector_size(sizeof(Words))));
 using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Words))));
 using SignedShorts = std::int16_t __attribute__((vector_size(sizeof(Words))));
 
@@ -13414,15 +13700,20 @@ class VectorIntegerKernel final : public IntegerKernel {
     auto* to = static_cast<std::uint32_t*>(strip);
     for (Index left = 0; left < strip_width; left += width) {
       for (Index first = 0; first < weights.columns; first += words_per_run, to += run_size) {
-        for (Index column = 0; column < width; ++column) {
-          const std::uint32_t* from = weights.row<std::uint32_t>(left + column) + first;
-#pragma GCC unroll 16
-          for (Index i = 0; i < words_per_run; ++i) to[(i + 1) * width + column] = from[i];
-        }
         for (const Index side : {Index{0}, lanes<float>}) {
+          for (Index word = 0; word < words_per_run; word += lanes<float>) {
+            transpose_square<float>(
+                [=](Index i) {
+                  return std::bit_cast<Vector<float>>(
+                      load_bits<Words>(weights.row<std::uint32_t>(left + side + i) + first + word));
+                },
+                [=](Index i, const Vector<float>& words) {
+                  std::memcpy(to + (word + i + 1) * width + side, &words, sizeof words);
+                });
+          }
           Partial excess{};
           for (Index i = 1; i <= words_per_run; ++i)
-            excess = Steps::step(excess, Words{} + zero_activations, load<Words>(to + i * width + side));
+            excess = Steps::step(excess, Words{} + zero_activations, load_bits<Words>(to + i * width + side));
           const Partial start = -excess;
           std::memcpy(to + side, &start, sizeof start);
         }
@@ -13430,9 +13721,13 @@ class VectorIntegerKernel final : public IntegerKernel {
     }
   }
 
-  void multiply(Tensor activations, const void* strip, Tensor sums) const override {
+  [[gnu::flatten]] void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
+                                 const Tensor& upcoming) const override {
     for_row_blocks(activations.rows, [&](auto rows, Index row) {
       for (Index left = 0; left < strip_width; left += width) {
+        // A few lines at a time: the processor would stall on more misses than it can track.
+        if (left < upcoming.columns)
+          prefetch(upcoming.column_range(left, std::min(width, upcoming.columns - left)));
         multiply_panel<rows()>(
             activations.row<std::uint32_t>(row), activations.columns,
             static_cast<const std::uint32_t*>(strip) + left * with_starts(activations.columns),
@@ -13449,13 +13744,6 @@ class VectorIntegerKernel final : public IntegerKernel {
 
   static constexpr Index with_starts(Index words) { return words + words / words_per_run; }
 
-  template <class To>
-  static To load(const void* from) {
-    To value;
-    std::memcpy(&value, from, sizeof value);
-    return value;
-  }
-
   template <int Rows>
   [[gnu::flatten, gnu::noinline]] static void multiply_panel(const std::uint32_t* a, Index words,
                                                              const std::uint32_t* panel, std::int32_t* sums) {
@@ -13467,13 +13755,13 @@ class VectorIntegerKernel final : public IntegerKernel {
       Partial right[Rows];  // NOLINT(modernize-avoid-c-arrays)
 #pragma GCC unroll 6
       for (int r = 0; r < Rows; ++r) {
-        left[r] = load<Partial>(panel);
-        right[r] = load<Partial>(panel + lanes<float>);
+        left[r] = load_bits<Partial>(panel);
+        right[r] = load_bits<Partial>(panel + lanes<float>);
       }
 #pragma GCC unroll 16
       for (Index i = 0; i < words_per_run; ++i) {
-        const auto w_left = load<Words>(panel + (i + 1) * width);
-        const auto w_right = load<Words>(panel + (i + 1) * width + lanes<float>);
+        const auto w_left = load_bits<Words>(panel + (i + 1) * width);
+        const auto w_right = load_bits<Words>(panel + (i + 1) * width + lanes<float>);
 #pragma GCC unroll 6
         for (int r = 0; r < Rows; ++r) {
           const Words four = Words{} + a[r * words + i];
@@ -13493,6 +13781,69 @@ class VectorIntegerKernel final : public IntegerKernel {
       std::memcpy(sums + r * strip_width + lanes<float>, &totals[r][1], sizeof(SignedWords));
     }
   }
+};
+
+}  // namespace legere::cpu
+
+// ==== legere/backend/cpu/lines.hpp
+// The vectors along which a product sums: the rows of a matrix, or its columns.
+
+#include <algorithm>
+
+namespace legere::cpu {
+
+struct Lines {
+  Tensor matrix{};
+  bool are_columns = false;
+
+  Index count() const { return are_columns ? matrix.columns : matrix.rows; }
+  Index length() const { return are_columns ? matrix.rows : matrix.columns; }
+
+  /// A stretch of every line.
+  Lines part(Index first, Index size) const {
+    return {are_columns ? matrix.row_range(first, size) : matrix.column_range(first, size), are_columns};
+  }
+};
+
+/// Gives lines as fp32 without gaps. Each thread needs its own.
+class LineReader {
+ public:
+  /// The padding keeps the copies' rows from sharing their places in the cache.
+  explicit LineReader(const Lines& lines)
+      : lines_(lines), copies_(lines.are_columns ? at_once : 1, round_up(lines.length(), 32) + 16) {}
+
+  /// Calls `body(line, values)` on `count` lines from `first` on.
+  template <class Body>
+  void read(Index first, Index count, const Body& body) {
+    for (Index line = first; line < first + count; ++line) {
+      const Index place = (line - first) % at_once;
+      if (lines_.are_columns && place == 0) copy_columns(line, std::min(at_once, first + count - line));
+      body(line, lines_.are_columns ? copies_[place] : row(line));
+    }
+  }
+
+ private:
+  static constexpr Index at_once = 16;  ///< A cache line of each row.
+
+  const float* row(Index index) {
+    if (lines_.matrix.type == DType::fp32) return lines_.matrix.row<float>(index);
+    copy(lines_.matrix.row_range(index, 1), copies_.view().column_range(0, lines_.length()));
+    return copies_[0];
+  }
+
+  void copy_columns(Index first, Index count) {
+    constexpr Index step = lanes<float>;
+    constexpr Index ahead = 32;
+    const Tensor from = lines_.matrix.column_range(first, count);
+    for (Index top = 0; top < from.rows; top += step) {
+      if (top + ahead + step <= from.rows) prefetch(from.row_range(top + ahead, step));
+      const Index rows = std::min(step, from.rows - top);
+      transpose<float>(from.row_range(top, rows), copies_.view().column_range(top, rows));
+    }
+  }
+
+  Lines lines_;
+  Scratch<float> copies_;
 };
 
 }  // namespace legere::cpu
@@ -13542,6 +13893,8 @@ class PanelMultiplier final : public Multiplier {
     return {matrix, storage, storage};
   }
 
+  bool nests() const override { return true; }
+
   void multiply(const Product& p) const override {
     if (p.b_packing == nullptr) return blas_.multiply(p);
     p.check_shapes();
@@ -13568,8 +13921,8 @@ class PanelMultiplier final : public Multiplier {
         if (k + depth == p.depth())
           prefetch(p.c.row_range(tile.top + row, rows()).column_range(tile.left, tile.columns));
         for (Index column = 0; column < tile.columns; column += width) {
-          multiply_block<rows()>(a, panel(p.b, tile.left + column).template row<float>(k), width,
-                                 sums.row<float>(row) + column, sums.stride, depth, k > 0);
+          multiply_block<rows()>(RealSums<float>{}, a, panel(p.b, tile.left + column).template row<float>(k),
+                                 width, sums.row<float>(row) + column, sums.stride, depth, k > 0);
         }
         if (k + depth == p.depth())
           finish(p, {tile.top + row, rows(), tile.strip, tile.left, tile.columns},
@@ -13594,7 +13947,8 @@ class PanelMultiplier final : public Multiplier {
 // with a scale for each token. The integer sums are exact, so a row's result does not depend on the other
 // rows, on the threads or on the kernel.
 //
-// Training's weights are never packed, so it runs in fp32.
+// Training's weights change at each step, so its products round both sides as they go. The forward product is
+// prediction's. The gradient of the weights sums over tokens, and so has its scales for each channel.
 
 #include <algorithm>
 #include <memory>
@@ -13603,16 +13957,6 @@ class PanelMultiplier final : public Multiplier {
 #include <vector>
 
 namespace legere::cpu {
-
-/// GELU to within 5e-5, which the next rounding to int8 hides, in less than half of the instructions.
-struct QuickMath : Math<float> {
-  /// A minimax fit up to ±4.3, beyond which the polynomial leaves [0, 1] for good.
-  static V normal_cdf(const V& x, const V& /*bell*/) {
-    const V fit = polynomial(x * x, 0.398852986, -0.0662256331, 0.00973095831, -0.00108065491, 8.84825472e-05,
-                             -5.1254857e-06, 1.96353253e-07, -4.41987979e-09, 4.39695478e-11);
-    return xsimd::min(xsimd::max(xsimd::fma(x, fit, V(0.5F)), V(0)), V(1));
-  }
-};
 
 class Int8Multiplier final : public Multiplier {
  public:
@@ -13623,77 +13967,98 @@ class Int8Multiplier final : public Multiplier {
 
   Operand pack(const OwnedTensor& weight) const override {
     const Tensor& w = weight.view;
-    const Index words = words_for(w.columns);
-    const Index strips = divide_up(w.rows, tiling_.strip_width);
-    const auto packing = std::make_shared<Packing>(Packing{ChannelFactors::balancing(column_squares(w)),
-                                                           std::vector<float>(strips * tiling_.strip_width),
-                                                           kernel_->strip_bytes(words)});
-    const Buffer storage = allocate(strips * packing->strip_bytes);
-    run_workers(threads_, strips, [&] {
-      return [&, quantizer = Quantizer(packing->factors), wide = Scratch<float>(1, w.columns),
-              integers = Scratch<std::uint32_t>(tiling_.strip_width, words)](Index strip) mutable {
-        const Index first = strip * tiling_.strip_width;
-        const Index count = std::min(tiling_.strip_width, w.rows - first);
-        if (count < tiling_.strip_width) zero(integers.view());
-        for (Index i = 0; i < count; ++i) {
-          copy(w.row_range(first + i, 1), wide.view());
-          packing->scales[first + i] = quantizer.weights(wide[0], integers[i]);
-        }
-        kernel_->pack_strip(integers.view(), packing->strip(storage.get(), strip));
-      };
-    });
-    return {{storage.get(), DType::int32, w.rows, w.columns, w.columns}, storage, packing};
+    const auto packing =
+        std::make_shared<const Packing>(packed({w}, ChannelFactors::balancing(column_squares(w))));
+    return {.matrix = {packing->storage.get(), DType::int32, w.rows, w.columns, w.columns},
+            .packing = packing,
+            .quantized = true};
   }
 
   Operand pack_unquantized(const OwnedTensor& weight) const override { return in_fp32_.pack(weight); }
 
+  bool nests() const override { return true; }
+
   void multiply(const Product& p) const override {
-    if (p.b.type != DType::int32) return in_fp32_.multiply(p);
+    if (!p.quantized) return in_fp32_.multiply(p);
     p.check_shapes();
     if (p.c.size() == 0) return;
-    const Packing& packing = *static_cast<const Packing*>(p.b_packing);
-    const Index padding = round_up(p.a.rows, tiling_.row_multiple) - p.a.rows;
-    Scratch<std::uint32_t> integers(p.a.rows + padding, words_for(p.depth()));
-    zero(integers.view().row_range(p.a.rows, padding));
-    std::vector<float> scales(p.a.rows);
-    run_workers(threads_, divide_up(p.a.rows, rows_per_task), [&] {
-      return [&, quantizer = Quantizer(packing.factors)](Index task) mutable {
-        const Index end = std::min(p.a.rows, (task + 1) * rows_per_task);
-        for (Index row = task * rows_per_task; row < end; ++row)
-          scales[row] = quantizer.activations(p.a.row<float>(row), integers[row]);
+    const Lines a{p.a, p.transpose_a};
+    const Lines b{p.b, !p.transpose_b};
+    if (p.b_packing != nullptr) return multiply(p, a, *static_cast<const Packing*>(p.b_packing));
+    if (p.transpose_b) return multiply(p, a, packed(b, ChannelFactors::balancing(column_squares(p.b))));
+    // Gradients gain nothing from balancing. A long sum goes in parts, which fit the cache and have finer
+    // scales.
+    constexpr Index longest_sum = 2048;
+    Product part = p;
+    for (Index first = 0; first < p.depth(); first += longest_sum, part.add = true) {
+      const Index depth = std::min(longest_sum, p.depth() - first);
+      multiply(part, a.part(first, depth), packed(b.part(first, depth), ChannelFactors::signs(depth)));
+    }
+  }
+
+ private:
+  /// The b of a product.
+  struct Packing {
+    ChannelFactors factors;
+    std::vector<float> scales;  ///< Padded to whole strips.
+    Index strip_bytes;
+    Buffer storage;
+
+    void* strip(Index index) const { return static_cast<std::byte*>(storage.get()) + index * strip_bytes; }
+  };
+
+  Packing packed(const Lines& b, ChannelFactors factors) const {
+    const Index words = words_for(b.length());
+    const Index width = tiling_.strip_width;
+    const Index strips = divide_up(b.count(), width);
+    const Index bytes = kernel_->strip_bytes(words);
+    Packing packing{std::move(factors), std::vector<float>(strips * width), bytes, allocate(strips * bytes)};
+    run_workers(threads_, strips, [&] {
+      return [&, quantizer = Quantizer(packing.factors), reader = LineReader(b),
+              integers = Scratch<std::uint32_t>(width, words)](Index strip) mutable {
+        const Index count = std::min(width, b.count() - strip * width);
+        if (count < width) zero(integers.view());
+        reader.read(strip * width, count, [&](Index line, const float* values) {
+          packing.scales[line] = quantizer.weights(values, integers[line % width]);
+        });
+        kernel_->pack_strip(integers.view(), packing.strip(strip));
+      };
+    });
+    return packing;
+  }
+
+  void multiply(const Product& p, const Lines& a, const Packing& b) const {
+    const Index padding = round_up(a.count(), tiling_.row_multiple) - a.count();
+    Scratch<std::uint32_t> integers(a.count() + padding, words_for(a.length()));
+    zero(integers.view().row_range(a.count(), padding));
+    std::vector<float> scales(a.count());
+    run_workers(threads_, divide_up(a.count(), rows_per_task), [&] {
+      return [&, quantizer = Quantizer(b.factors), reader = LineReader(a)](Index task) mutable {
+        const Index first = task * rows_per_task;
+        reader.read(first, std::min(rows_per_task, a.count() - first), [&](Index line, const float* values) {
+          scales[line] = quantizer.activations(values, integers[line]);
+        });
       };
     });
 
     const Index step = kernel_->rows_at_once();
     for_tiles<std::int32_t>(threads_, p.c, tiling_, [&](const Tile& tile, Tensor sums) {
-      for (Index top = tile.top; top < tile.top + tile.rows; top += step) {
-        const Index rows = std::min(step, tile.top + tile.rows - top);
-        prefetch(p.c.row_range(top, std::min<Index>(rows, block_rows)).column_range(tile.left, tile.columns));
-        kernel_->multiply(integers.view().row_range(top, rows), packing.strip(p.b.data, tile.strip), sums);
+      const Index end = tile.top + tile.rows;
+      const Tensor c = p.c.column_range(tile.left, tile.columns);
+      for (Index top = tile.top; top < end; top += step) {
+        const Index rows = std::min(step, end - top);
+        kernel_->multiply(integers.view().row_range(top, rows), b.strip(tile.strip), sums,
+                          c.row_range(top + rows, std::min(step, end - top - rows)));
         finish_tile<QuickMath>(
             p, {top, rows, tile.strip, tile.left, tile.columns},
-            [sums, of_rows = &scales[top], of_columns = &packing.scales[tile.left]](Index row, Lanes at) {
-              SignedWords sum;
-              std::memcpy(&sum, sums.row<std::int32_t>(row) + at.first, sizeof sum);
-              return std::bit_cast<Vector<float>>(__builtin_convertvector(sum, Floats)) *
+            [sums = sums.row<std::int32_t>(0), stride = sums.stride, of_rows = &scales[top],
+             of_columns = &b.scales[tile.left]](Index row, Lanes at) {
+              return to_floats(load_bits<SignedWords>(sums + row * stride + at.first)) *
                      (load_vector(of_columns + at.first) * Vector<float>(of_rows[row]));
             });
       }
     });
   }
-
- private:
-  using Floats = float __attribute__((vector_size(sizeof(Words))));
-
-  struct Packing {
-    ChannelFactors factors;
-    std::vector<float> scales;  ///< Padded to whole strips.
-    Index strip_bytes;
-
-    void* strip(void* storage, Index index) const {
-      return static_cast<std::byte*>(storage) + index * strip_bytes;
-    }
-  };
 
   std::vector<float> column_squares(Tensor w) const {
     std::vector<float> squares(w.columns);
@@ -13749,16 +14114,13 @@ void norm(int threads, const NormArguments& a) {
       return residual != nullptr ? branch + at.of(residual) : branch;
     };
 
-    V total(0);
-    for_lanes<T>(columns, [&](Lanes at) { total += sum(at); });
-    const Real mean = sum_of_lanes(total) / static_cast<Real>(columns);
-
-    V squares(0);
-    for_lanes<T>(columns, [&](Lanes at) {
-      const V centred = at.within(sum(at) - V(mean));
-      squares += centred * centred;
-    });
-    const Real variance = sum_of_lanes(squares) / static_cast<Real>(columns);
+    const Real mean = sum_along<T>(columns, sum) / static_cast<Real>(columns);
+    const Real variance = sum_along<T>(columns,
+                                       [&](Lanes at) {
+                                         const V centred = at.within(sum(at) - V(mean));
+                                         return centred * centred;
+                                       }) /
+                          static_cast<Real>(columns);
     const Real scale = 1 / std::sqrt(variance + static_cast<Real>(a.epsilon));
 
     const bool keep = static_cast<bool>(a.statistics);
@@ -13815,8 +14177,8 @@ void norm_backward(int threads, const NormArguments& a, const NormGradients& d) 
       if (d_x != nullptr) at.put(d_x, d_s * at.of(factors));
     });
   });
-  add_column_sums<Real>(1, partial.view().column_range(0, columns), d.gain);
-  add_column_sums<Real>(1, partial.view().column_range(columns, columns), d.shift);
+  add_column_sums<Real>(partial.view().column_range(0, columns), d.gain);
+  add_column_sums<Real>(partial.view().column_range(columns, columns), d.shift);
 }
 
 }  // namespace legere::cpu
@@ -13915,7 +14277,8 @@ class OnednnIntegerKernel final : public IntegerKernel {
     });
   }
 
-  void multiply(Tensor activations, const void* strip, Tensor sums) const override {
+  void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
+                const Tensor& /*upcoming*/) const override {
     auto* excess = static_cast<std::int32_t*>(const_cast<void*>(strip));
     const Plan& plan = plan_for(round_up(activations.rows, row_multiple), activations.columns);
     onednn::on_threads(1, [&] {
@@ -14113,6 +14476,136 @@ class OnednnMultiplier final : public Multiplier {
 
 #endif
 
+// ==== legere/backend/cpu/pair_product.hpp
+// Small products in 16-bit integers, for the attention of a quantized encoder. x86 multiplies two of them
+// where it would one float. Each matrix has one scale, which comes from its largest magnitude.
+//
+// A word holds elements i and i + depth / 2 of a sum, so packing a matrix moves nothing between lanes.
+// A block adds up 128 products in 32 bits, so the steps of the two sides may multiply to 2^24.
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+namespace legere::cpu {
+
+// On Arm, and on AVX-512 without VNNI, pairs are no faster than floats.
+#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
+
+struct PairSums {
+  using Element = std::int32_t;
+  using Result = float;
+  using Sum = SignedWords;
+
+  float unit;  ///< What 1 in a sum stands for.
+
+  static Sum start(const float* /*c*/, bool /*add*/) { return Sum{}; }
+  static Sum load(const Element* many) { return load_bits<Sum>(many); }
+  static Sum spread(Element one) { return Sum{} + one; }
+
+  // NOLINTBEGIN(portability-simd-intrinsics): xsimd has no widening products.
+  static Sum step(Sum sum, Sum a, Sum b) {
+#ifdef __AVX512VNNI__
+    return std::bit_cast<Sum>(_mm512_dpwssd_epi32(std::bit_cast<__m512i>(sum), std::bit_cast<__m512i>(a),
+                                                  std::bit_cast<__m512i>(b)));
+#else
+    sum += std::bit_cast<Sum>(_mm256_madd_epi16(std::bit_cast<__m256i>(a), std::bit_cast<__m256i>(b)));
+    asm("" : "+v"(sum));  // Or the compiler regroups the sums, and runs out of registers.
+    return sum;
+#endif
+  }
+  // NOLINTEND(portability-simd-intrinsics)
+
+  Vector<float> finish(Sum sum, const float* c, bool add) const {
+    return xsimd::fma(to_floats(sum), Vector<float>(unit), RealSums<float>::start(c, add));
+  }
+};
+
+/// PlainFactor's twin.
+class PairFactor {
+ public:
+  using Functions = QuickMath;
+
+  PairFactor(Index rows, Index columns) : storage_(1, divide_up(rows, 2) * columns) {}
+
+  void along_rows(Tensor matrix, Rounding rounding) {
+    const Index half = matrix.columns / 2;
+    round(matrix.column_range(0, half), matrix.column_range(half, half), unit_for(matrix, rounding));
+    down_ = false;
+  }
+
+  void down_columns(Tensor matrix, Index depth, Rounding rounding) {
+    const Index half = divide_up(depth, 2);
+    const Index upper = std::min(half, matrix.rows);
+    round(matrix.row_range(0, upper), matrix.row_range(upper, matrix.rows - upper),
+          unit_for(matrix, rounding));
+    down_ = true;
+  }
+
+  void multiply(const PairFactor& b, Tensor c, bool add) const {
+    small_product(PairSums{unit_ * b.unit_}, Strided<std::int32_t>::of(words_, down_), b.words_, c, add);
+  }
+
+ private:
+  /// Not finite if some value is not. As integers, the bits of magnitudes keep their order, with NaN on top.
+  [[gnu::flatten]] static float unit_for(Tensor matrix, Rounding rounding) {
+    auto bound = static_cast<float>(rounding.bound);
+    if (bound == 0) {
+      using Bits = xsimd::batch<std::int32_t>;
+      Bits largest(0);
+      for (Index row = 0; row < matrix.rows; ++row) {
+        const float* values = matrix.row<float>(row);
+#pragma GCC unroll 2
+        for (Index i = 0; i < matrix.columns; i += lanes<float>)
+          largest = xsimd::max(largest, std::bit_cast<Bits>(xsimd::abs(load_vector(values + i))));
+      }
+      const auto each = std::bit_cast<std::array<std::int32_t, lanes<float>>>(largest);
+      bound = std::bit_cast<float>(*std::ranges::max_element(each));
+    }
+    constexpr float least = 1e-18F;  // Keeps the product of two units a normal number.
+    return std::max(bound / static_cast<float>(rounding.steps), least);
+  }
+
+  /// `high` may lack rows at its end.
+  [[gnu::flatten]] void round(Tensor low, Tensor high, float unit) {
+    unit_ = unit;
+    words_ = storage_.view().column_range(0, low.size()).reshaped(low.rows, low.columns);
+    const Vector<float> inverse(1 / unit);
+    const auto integers = [inverse](const float* values) {
+      const Vector<float> rounder(0x1.8p23F);  // Adding it leaves the integer in the lowest bits.
+      return std::bit_cast<Words>(xsimd::fma(load_vector(values), inverse, rounder));
+    };
+    for (Index row = 0; row < low.rows; ++row) {
+      const float* first = low.row<float>(row);
+      const float* second = row < high.rows ? high.row<float>(row) : nullptr;
+      auto* to = words_.row<std::int32_t>(row);
+#pragma GCC unroll 2
+      for (Index i = 0; i < low.columns; i += lanes<float>) {
+        const Words pairs =
+            (integers(first + i) & 0xFFFFU) | (second != nullptr ? integers(second + i) << 16 : Words{});
+        std::memcpy(to + i, &pairs, sizeof pairs);
+      }
+    }
+  }
+
+  Scratch<std::int32_t> storage_;
+  Tensor words_{};
+  float unit_ = 0;
+  bool down_ = false;
+};
+
+#else
+
+struct PairFactor : PlainFactor<float> {
+  using Functions = QuickMath;
+  using PlainFactor::PlainFactor;
+};
+
+#endif
+
+}  // namespace legere::cpu
+
 // ==== legere/backend/cpu/update.hpp
 // The optimizer's two passes over the flat buffers: the gradient's norm, and the update.
 
@@ -14128,9 +14621,8 @@ double sum_of_squares(int threads, Tensor flat) {
   std::vector<double> partial(divide_up(flat.columns, elements_per_task));
   for_chunks(threads, flat.columns, elements_per_task, [&](Index first, Index count) {
     const Real* values = flat.row<Real>(0) + first;
-    Vector<Real> sum(0);
-    for_lanes<Real>(count, [&](Lanes at) { sum += at.of(values) * at.of(values); });
-    partial[first / elements_per_task] = sum_of_lanes(sum);
+    partial[first / elements_per_task] =
+        sum_along<Real>(count, [=](Lanes at) { return at.of(values) * at.of(values); });
   });
   return std::accumulate(partial.begin(), partial.end(), 0.0);
 }
@@ -14202,27 +14694,34 @@ inline int usable_threads() {
 // ==== legere/backend/cpu/cpu.hpp
 // The CPU backend: its policy, and the device that maps each operation to its kernel.
 
+#include <algorithm>
+#include <atomic>
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 namespace legere {
 namespace cpu {
 
-/// T is the type of the activations.
-template <class T>
+/// T is the type of the activations. Rough is the arithmetic around products in int8: PairFactor on a device
+/// that has them.
+template <class T, class Rough = PlainFactor<RealOf<T>>>
 class CpuDevice final : public Device {
  public:
-  CpuDevice(int threads, std::unique_ptr<const Multiplier> multiplier, bool quantized = false)
+  CpuDevice(int threads, std::unique_ptr<const Multiplier> multiplier, bool trains_quantized = false)
       : threads_(threads),
         multiplier_(std::move(multiplier)),
         info_{.name = "cpu",
               .activation_type = dtype_of<T>,
               .master_type = dtype_of<RealOf<T>>,
               .threads = threads,
-              .token_budget = std::clamp<Index>(Index{256} * threads, 2048, quantized ? 4096 : 8192),
+              .token_budget = std::clamp<Index>(Index{512} * threads, trains_quantized ? 4096 : 2048,
+                                                quantized ? 4096 : 8192),
               .products = multiplier_->description(),
               .row_kernels = concat("xsimd, ", xsimd::default_arch::name(), ", ", lanes<T>, " lanes"),
-              .quantized = quantized} {}
+              .quantized = quantized,
+              .trains_quantized = trains_quantized,
+              .lanes = multiplier_->nests() && threads <= most_lanes ? threads : 1} {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -14261,24 +14760,33 @@ class CpuDevice final : public Device {
                            .b_packing = a.weight->packing.get(),
                            .c = in_two_steps ? a.before_activation : a.y,
                            .bias = a.bias,
-                           .activation = in_two_steps ? Activation::none : a.activation});
+                           .activation = in_two_steps ? Activation::none : a.activation,
+                           .quantized = a.weight->quantized});
     if (!in_two_steps) return;
-    for_chunks(threads_, a.y.rows, rows_per_task, [&](Index first, Index count) {
-      activate_rows<T>(a.activation, a.before_activation.row_range(first, count),
-                       a.y.row_range(first, count));
+    with_arithmetic(a.weight->quantized, [&]<class Factor>(std::type_identity<Factor>) {
+      for_chunks(threads_, a.y.rows, rows_per_task, [&](Index first, Index count) {
+        activate_rows<T, typename Factor::Functions>(
+            a.activation, a.before_activation.row_range(first, count), a.y.row_range(first, count));
+      });
     });
   }
 
   void linear_backward(const LinearArguments& a, const LinearGradients& d) const override {
-    if (a.activation != Activation::none) {
-      for_chunks(threads_, d.y.rows, rows_per_task, [&](Index first, Index count) {
-        activate_rows_backward<T>(a.activation, a.before_activation.row_range(first, count),
-                                  d.y.row_range(first, count));
+    with_arithmetic(a.weight->quantized, [&]<class Factor>(std::type_identity<Factor>) {
+      add_column_sums<T>(threads_, d.y, d.bias, [&](Index row) {
+        if (a.activation == Activation::none) return;
+        activate_rows_backward<T, typename Factor::Functions>(
+            a.activation, a.before_activation.row_range(row, 1), d.y.row_range(row, 1));
       });
-    }
-    add_column_sums<T>(threads_, d.y, d.bias);
-    multiplier_->multiply({.a = d.y, .transpose_a = true, .b = a.x, .c = d.weight, .add = true});
-    multiplier_->multiply({.a = d.y, .b = a.weight->matrix, .c = d.x, .add = d.add_to_x});
+    });
+    multiplier_->multiply({.a = d.y,
+                           .transpose_a = true,
+                           .b = a.x,
+                           .c = d.weight,
+                           .add = true,
+                           .quantized = a.weight->quantized});
+    multiplier_->multiply(
+        {.a = d.y, .b = a.weight->matrix, .c = d.x, .add = d.add_to_x, .quantized = a.weight->quantized});
   }
 
   void norm(const NormArguments& a) const override { cpu::norm<T>(threads_, a); }
@@ -14287,10 +14795,14 @@ class CpuDevice final : public Device {
   }
 
   void attention(const AttentionArguments& a) const override {
-    run_workers(threads_, attention_tasks(a), [&] { return AttentionForward<T>(a); });
+    with_arithmetic(a.quantized, [&]<class Factor>(std::type_identity<Factor>) {
+      run_workers(threads_, attention_tasks(a), [&] { return AttentionForward<T, Factor>(a); });
+    });
   }
   void attention_backward(const AttentionArguments& a, const AttentionGradients& d) const override {
-    run_workers(threads_, attention_tasks(a), [&] { return AttentionBackward<T>(a, d); });
+    with_arithmetic(a.quantized, [&]<class Factor>(std::type_identity<Factor>) {
+      run_workers(threads_, attention_tasks(a), [&] { return AttentionBackward<T, Factor>(a, d); });
+    });
   }
 
   double sum_of_squares(Tensor flat) const override { return cpu::sum_of_squares<RealOf<T>>(threads_, flat); }
@@ -14302,7 +14814,22 @@ class CpuDevice final : public Device {
                [&](Index i, Index) { load(i); });
   }
 
+  void side_by_side(std::size_t count, const std::function<void(std::size_t, int)>& pass) const override {
+    std::atomic<int> lanes = 0;
+    run_workers(info_.lanes, static_cast<Index>(count),
+                [&] { return [&, lane = lanes++](Index i) { pass(i, lane); }; });
+  }
+
  private:
+  static constexpr int most_lanes = 8;  ///< Each holds the activations of a sequence.
+  static constexpr bool quantized = !std::is_same_v<Rough, PlainFactor<RealOf<T>>>;
+
+  template <class Body>
+  static void with_arithmetic(bool rough, const Body& body) {
+    if (rough) return body(std::type_identity<Rough>{});
+    body(std::type_identity<PlainFactor<RealOf<T>>>{});
+  }
+
   int threads_;
   std::unique_ptr<const Multiplier> multiplier_;
   DeviceInfo info_;
@@ -14328,15 +14855,16 @@ std::shared_ptr<const Device> open_on(int threads) {
   return std::make_shared<CpuDevice<T>>(threads, std::make_unique<Products>(threads));
 }
 
-inline std::shared_ptr<const Device> open_in_int8(int threads, std::unique_ptr<const IntegerKernel> kernel) {
-  return std::make_shared<CpuDevice<float>>(
-      threads, std::make_unique<Int8Multiplier>(threads, std::move(kernel)), true);
+inline std::shared_ptr<const Device> open_in_int8(int threads, std::unique_ptr<const IntegerKernel> kernel,
+                                                  bool in_training) {
+  return std::make_shared<CpuDevice<float, PairFactor>>(
+      threads, std::make_unique<Int8Multiplier>(threads, std::move(kernel)), in_training);
 }
 
 }  // namespace cpu
 
 /// Runs on the processor, in the precision given or else in bf16 where it is native and otherwise in fp32.
-/// Int8 is for prediction: such a pipeline trains in fp32.
+/// Int8 is for prediction: such a pipeline trains in fp32. Int8Training also trains in int8.
 template <Precision P = Precision::automatic>
 struct Cpu {
   static_assert(P != Fp8, "Only the GPU has fp8: use Cuda<Fp8>.");
@@ -14361,8 +14889,8 @@ std::shared_ptr<const Device> Cpu<P>::open() const {
     return cpu::open_on<Bfloat16>(count);
   } else if constexpr (P == Precision::fp64) {
     return cpu::open_on<double>(count);
-  } else if constexpr (P == Precision::int8) {
-    return cpu::open_in_int8(count, cpu::fastest_integer_kernel());
+  } else if constexpr (P == Int8 || P == Int8Training) {
+    return cpu::open_in_int8(count, cpu::fastest_integer_kernel(), P == Int8Training);
   } else {
     return cpu::PanelMultiplier::suits_processor() ? cpu::open_on<float, cpu::PanelMultiplier>(count)
                                                    : cpu::open_on<float>(count);
@@ -14375,6 +14903,7 @@ extern template struct Cpu<Fp32>;
 extern template struct Cpu<Bf16>;
 extern template struct Cpu<Fp64>;
 extern template struct Cpu<Int8>;
+extern template struct Cpu<Int8Training>;
 #endif
 
 }  // namespace legere
@@ -15025,7 +15554,7 @@ class StoredTensor {
 
   /// Fills `out` with the elements from `first_element` on, counted in row-major order.
   void read(std::int64_t first_element, std::span<float> out) const {
-    const std::string name = detail::in_quotes(layout_.name);
+    const detail::Quoted name = detail::in_quotes(layout_.name);
     require(is_floating(), file_->path().native(), ": tensor ", name, " holds ", layout_.type->name,
             ", but only F32, F16, BF16 and F64 can be read");
     require(first_element >= 0 && std::ssize(out) <= size_ - first_element, file_->path().native(),
@@ -17184,7 +17713,11 @@ class PackedBatch {
 // Sequences that share one loss, or whose windows are fused, may together exceed the token budget. The
 // encoder then takes them in parts, and only the few rows that the head reads are kept. For the gradient,
 // each part is encoded a second time. So memory depends on the budget alone.
+//
+// Prediction on a processor also takes a batch in parts, one for each core at a time. Cores then neither wait
+// for each other after every operation, nor read what another has just written.
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <span>
@@ -17204,17 +17737,26 @@ class Runner {
   /// Receives one Logits for each sequence, each copy of a question, or each set of fused windows.
   using Reader = std::function<void(std::span<const Logits>)>;
 
-  /// `before_pass` may throw, to stop long work soon.
+  /// `before_pass` may throw, to stop long work soon. More `lanes` than 1 are for packed weights.
   Runner(const Device& device, const nn::Model& model, std::span<const nn::ParameterViews> parameters,
-         MicroBatching batching, std::function<void()> before_pass = {})
+         MicroBatching batching, std::function<void()> before_pass = {}, int lanes = 1)
       : device_(&device),
         model_(&model),
         parameters_(parameters),
         batching_(batching),
         before_pass_(std::move(before_pass)),
-        arena_(device) {}
+        arena_(device),
+        lane_arenas_(lanes, arena_) {}
 
   Index token_budget() const { return batching_.token_budget; }
+
+  /// A sequence's share of the budget: its tokens, unless its logits take more memory than those.
+  Index load_of(const Sequence& sequence) const {
+    constexpr Index logits_per_token = 512;
+    auto rows = static_cast<Index>(sequence.trunk().read.size());
+    for (const Strand& copy : sequence.copies) rows += static_cast<Index>(copy.read.size());
+    return std::max(std::ssize(sequence.ids), rows * model_->widest_in_head() / logits_per_token);
+  }
 
   /// A forward pass that returns without waiting for the device.
   BatchLogits start(std::span<const Sequence> sequences, const std::optional<nn::Noise>& noise) {
@@ -17229,17 +17771,16 @@ class Runner {
 
  private:
   using Part = std::span<const Sequence>;
+  static constexpr Index lane_tokens = 512;
 
   /// Sequences on the device, and a pass over them. Their activations last as long as it does.
   struct Loaded {
-    Loaded(Runner& runner, Part sequences, PackedBatch::For parts, bool backward,
+    Loaded(const Runner& runner, nn::Arena& arena, Part sequences, PackedBatch::For parts, bool backward,
            const std::optional<nn::Noise>& noise)
-        : memory(runner.arena_),
+        : memory(arena),
           packed(sequences, *runner.model_, parts),
-          batch(packed.upload(*runner.device_, runner.arena_)),
-          pass(*runner.device_, runner.parameters_, runner.arena_, batch, runner.keep(backward), noise) {
-      if (runner.before_pass_) runner.before_pass_();
-    }
+          batch(packed.upload(*runner.device_, arena)),
+          pass(*runner.device_, runner.parameters_, arena, batch, runner.keep(backward), noise) {}
 
     nn::Arena::Scope memory;
     PackedBatch packed;
@@ -17252,13 +17793,13 @@ class Runner {
     return !backward ? nn::Keep::nothing : batching_.recompute ? nn::Keep::block_inputs : nn::Keep::all;
   }
 
-  std::vector<Part> split(Part sequences) const {
+  static std::vector<Part> split(Part sequences, Index budget) {
     std::vector<Part> parts;
     while (!sequences.empty()) {
       std::size_t count = 1;
       for (Index tokens = std::ssize(sequences[0].ids); count < sequences.size(); ++count) {
         tokens += std::ssize(sequences[count].ids);
-        if (tokens > token_budget()) break;
+        if (tokens > budget) break;
       }
       parts.push_back(sequences.first(count));
       sequences = sequences.subspan(count);
@@ -17272,17 +17813,47 @@ class Runner {
                    Tensor all, const Use& use) {
     Index first = 0;
     for (const Part sequences : parts) {
-      Loaded part(*this, sequences, PackedBatch::For::encoder, backward, noise);
+      if (before_pass_) before_pass_();
+      Loaded part(*this, arena_, sequences, PackedBatch::For::encoder, backward, noise);
       const Tensor states = model_->encode(part.pass, part.cache).values;
       use(part, states, all.row_range(first, states.rows));
       first += states.rows;
     }
   }
 
+  /// Not if that would leave a lane empty, or let the lanes together hold far more than the budget.
+  bool suits_lanes(Part sequences) const {
+    const Index lanes = std::ssize(lane_arenas_);
+    const auto fits = [&](const Sequence& one) { return std::ssize(one.ids) * lanes <= 2 * token_budget(); };
+    return lanes > 1 && std::ranges::all_of(sequences, fits) &&
+           std::ssize(split(sequences, lane_tokens)) >= lanes;
+  }
+
+  /// Fills `all` with the states of the parts.
+  void encode_in_lanes(std::span<const Part> parts, Tensor all) {
+    Index first = 0;
+    for (const Part part : parts) {
+      if (before_pass_) before_pass_();
+      const std::vector<Part> pieces = split(part, lane_tokens);
+      std::vector<Tensor> places;
+      for (const Part piece : pieces) {
+        places.push_back(
+            all.row_range(first, PackedBatch(piece, *model_, PackedBatch::For::encoder).read_count()));
+        first += places.back().rows;
+      }
+      device_->side_by_side(pieces.size(), [&](std::size_t i, int lane) {
+        Loaded piece(*this, lane_arenas_[lane], pieces[i], PackedBatch::For::encoder, false, {});
+        device_->copy(model_->encode(piece.pass, piece.cache).values, places[i]);
+      });
+    }
+  }
+
   BatchLogits run(Part sequences, const std::optional<nn::Noise>& noise, const Reader* differentiate) {
-    const std::vector<Part> parts = split(sequences);
-    const bool at_once = parts.size() == 1;
-    Loaded whole(*this, sequences, at_once ? PackedBatch::For::both : PackedBatch::For::top,
+    const std::vector<Part> parts = split(sequences, token_budget());
+    const bool in_lanes = !noise && differentiate == nullptr && suits_lanes(sequences);
+    const bool at_once = parts.size() == 1 && !in_lanes;
+    if (at_once && before_pass_) before_pass_();
+    Loaded whole(*this, arena_, sequences, at_once ? PackedBatch::For::both : PackedBatch::For::top,
                  differentiate != nullptr, noise);
     nn::Pass& pass = whole.pass;
 
@@ -17292,10 +17863,14 @@ class Runner {
     } else {
       states = {pass.activations(whole.packed.read_count(), model_->architecture().shape.hidden),
                 &whole.batch.read};
-      encode_each(parts, false, noise, states.values, [&](const Loaded& part, Tensor found, Tensor place) {
-        device_->copy(found, place);
-        pass.go_to_site(part.pass.site());
-      });
+      if (in_lanes) {
+        encode_in_lanes(parts, states.values);
+      } else {
+        encode_each(parts, false, noise, states.values, [&](const Loaded& part, Tensor found, Tensor place) {
+          device_->copy(found, place);
+          pass.go_to_site(part.pass.site());
+        });
+      }
     }
     nn::Chain::Cache top;
     const nn::Rows output = model_->top().forward(pass, states, top);
@@ -17323,6 +17898,7 @@ class Runner {
   MicroBatching batching_;
   std::function<void()> before_pass_;
   nn::Arena arena_;
+  std::vector<nn::Arena> lane_arenas_;
 };
 
 }  // namespace legere
@@ -17358,7 +17934,7 @@ class BatchQueue {
     Index tokens = 0;
     std::size_t logits = 0;
     for (const Sequence& sequence : sequences) {
-      tokens += std::ssize(sequence.ids);
+      tokens += runner_->load_of(sequence);
       logits += sequence.count_logits();
     }
     if (tokens_ + tokens > runner_->token_budget()) run_waiting();
@@ -17682,7 +18258,12 @@ class Network {
 
   /// For prediction; it must not outlive the network.
   Runner runner(std::function<void()> before_pass = {}) const {
-    return {*device_, *model_, packed().views(), {device_->info().token_budget}, std::move(before_pass)};
+    return {*device_,
+            *model_,
+            packed().views(),
+            {device_->info().token_budget},
+            std::move(before_pass),
+            device_->info().lanes};
   }
 
   /// For training; it must not outlive the network.

@@ -8,5 +8,6 @@ template struct Cpu<Fp32>;
 template struct Cpu<Bf16>;
 template struct Cpu<Fp64>;
 template struct Cpu<Int8>;
+template struct Cpu<Int8Training>;
 
 }  // namespace legere

@@ -76,6 +76,23 @@ TEST_CASE("dropout keeps its share of elements, independently along rows and col
   for (const double both : with_neighbour) CHECK_THAT(both / alone, WithinAbs(0.1, 0.01));
 }
 
+TEST_CASE("every task runs once, in a loop within a loop too, and an inner error reaches the caller") {
+  for (const int threads : {1, 2, 5}) {
+    for (const Index outer : {0, 1, 3, 11}) {
+      std::vector<std::atomic<int>> runs(outer * 37);
+      cpu::for_chunks(threads, outer, 1, [&](Index i, Index) {
+        cpu::for_chunks(threads, 37, 1, [&](Index j, Index) { ++runs[i * 37 + j]; });
+      });
+      CAPTURE(threads, outer);
+      CHECK(std::count(runs.begin(), runs.end(), 1) == outer * 37);
+    }
+    const auto failing = [&](Index i, Index) {
+      cpu::for_chunks(threads, 9, 1, [&](Index j, Index) { require(i != 2 || j != 7, "inner"); });
+    };
+    CHECK_THROWS_WITH(cpu::for_chunks(threads, 4, 1, failing), "inner");
+  }
+}
+
 TEST_CASE("bf16 rounds to nearest, ties to even") {
   CHECK(Bfloat16::from(1 + 0x1p-8F).value() == 1);
   CHECK(Bfloat16::from(1 + 0x3p-8F).value() == 1 + 0x1p-6F);

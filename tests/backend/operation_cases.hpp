@@ -81,7 +81,8 @@ inline OperationCase linear_case(Index rows, Index inputs, Index outputs, Activa
            random_matrix(1, outputs, key[2])},
           [=](const Matrices& in) { return plain_linear(in, kind); },
           [=](Bench& bench, const Matrices& in, const Matrix& d_y) -> Matrices {
-            const Operand weight{bench.activation(in[1])};
+            const Operand weight{.matrix = bench.activation(in[1]),
+                                 .quantized = bench.device().info().trains_quantized};
             const LinearArguments a{
                 .x = bench.activation(in[0]),
                 .weight = &weight,
@@ -193,7 +194,8 @@ inline OperationCase attention_case(const Lengths& queries, const Lengths& keys,
                                        .v = kv.column_range(width, width),
                                        .dropout = dropout.on(bench, query_rows),
                                        .log_sums = bench.output(heads, query_rows, true),
-                                       .y = bench.output(query_rows, width)};
+                                       .y = bench.output(query_rows, width),
+                                       .quantized = bench.device().info().trains_quantized};
             bench.device().attention(a);
             const Tensor d_q = bench.output(query_rows, width);
             const Tensor d_kv = bench.output(key_rows, 2 * width);

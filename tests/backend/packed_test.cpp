@@ -104,7 +104,7 @@ TEST_CASE("integer products are exact on every kernel, at the quantizer's extrem
       const Buffer strip = cpu::allocate(kernel->strip_bytes(words));
       kernel->pack_strip(w.view(), strip.get());
       cpu::Scratch<std::int32_t> sums(a.view().rows, tiling.strip_width);
-      kernel->multiply(a.view().row_range(0, rows), strip.get(), sums.view());
+      kernel->multiply(a.view().row_range(0, rows), strip.get(), sums.view(), {});
 
       Index wrong = 0;
       Index largest = 0;
@@ -131,7 +131,7 @@ TEST_CASE("an int8 layer is near its formula, and the same on every kernel and a
     // Each operand has about 25 steps to a deviation, so rounding gives sqrt(2 / 12) / 25 = 0.016.
     CHECK(root_mean_square_error(y, plain_linear(in, kind)) < 0.02);
     for (Kernel& kernel : integer_kernels()) {
-      const bool same = packed_linear(cpu::open_in_int8(3, std::move(kernel)), in, kind) == y;
+      const bool same = packed_linear(cpu::open_in_int8(3, std::move(kernel), false), in, kind) == y;
       CHECK(same);
     }
   }
@@ -179,14 +179,84 @@ TEST_CASE("an int8 device multiplies unquantized weights, and trains, in fp32") 
                   linear_case(70, 64, 160, Activation::gelu, false));
 }
 
-TEST_CASE("int8's GELU is within 5e-5 of the true one") {
-  double worst = 0;
+TEST_CASE(
+    "a layer that trains in int8 has nearly fp64's gradients, the same on every kernel and thread count") {
+  for (const OperationCase& layer :
+       {linear_case(70, 64, 160, Activation::gelu, false), linear_case(37, 21, 53, Activation::none, true),
+        linear_case(2100, 24, 9, Activation::none, false),
+        linear_case(3, 40, 2100, Activation::gelu_tanh, false)}) {
+    const Matrix d_y = output_gradient(layer.formula(layer.inputs));
+    const auto run_on = [&](std::shared_ptr<const Device> device) {
+      Bench bench(std::move(device));
+      return layer.run(bench, layer.inputs, d_y);
+    };
+    const Matrices exact = run_on(Cpu<Fp64>{}.open());
+    const Matrices found = run_on(Cpu<Int8Training>{1}.open());
+    for (std::size_t i = 0; i < 3; ++i) {  // The output, and the gradients of the input and the weights.
+      CAPTURE(layer.name, i);
+      // Twice a product's own error: a gradient also inherits that of the activation's input.
+      CHECK_THAT(root_mean_square_error(found[i], exact[i]), WithinAbs(0.018, 0.014));
+    }
+    for (Kernel& kernel : integer_kernels()) {
+      const bool same = run_on(cpu::open_in_int8(3, std::move(kernel), true)) == found;
+      CHECK(same);
+    }
+  }
+}
+
+TEST_CASE("attention in 16-bit integers is near its formula, forward and backward") {
+  for (const OperationCase& operation : operation_cases()) {
+    // The coarsest side has 1,023 steps to its largest value.
+    if (operation.name.starts_with("attention"))
+      check_operation({"int8", [] { return Cpu<Int8Training>{3}.open(); }, 3e-3}, operation);
+  }
+}
+
+TEST_CASE("attention's integer sums do not overflow where every term is at its largest") {
+  // With equal keys, all 300 weights are at their largest. With one that differs, a wrong score shows.
+  for (const double first_key : {-1.0, -0.75}) {
+    constexpr Index size = 256;
+    OperationCase attention = attention_case({2}, {300}, 1, size, 0);
+    attention.inputs[0].fill(1);
+    attention.inputs[1].fill(-1);
+    std::fill_n(&attention.inputs[1](0, 0), 2 * size, first_key);
+    const Matrix y = attention.formula(attention.inputs);
+    Bench bench(Cpu<Int8Training>{}.open());
+    CAPTURE(first_key);
+    CHECK(relative_error(attention.run(bench, attention.inputs, y)[0], y) < 3e-3);
+  }
+}
+
+TEST_CASE("a value that is not finite spoils its own sequence's attention in integers, and no other's") {
+  const OperationCase attention = attention_case({1, 20}, {9, 20}, 1, 7, 0);
+  const Matrix clean = attention.formula(attention.inputs);
+  for (const double bad : {NAN, INFINITY}) {
+    for (const auto& [input, column] : {std::pair{0, 3}, {1, 3}, {1, 10}}) {  // A query, a key, a value.
+      Matrices in = attention.inputs;
+      in[input](0, column) = input == 1 && column == 3 ? std::copysign(bad, in[0](0, 3)) : bad;
+      Bench bench(Cpu<Int8Training>{1}.open());
+      const Matrix y = attention.run(bench, in, clean)[0];
+      CAPTURE(bad, input, column);
+      CHECK(!std::isfinite(y(0, 3)));
+      CHECK(relative_error(row_of(y, 1), row_of(clean, 1)) < 3e-3);
+    }
+  }
+}
+
+TEST_CASE("GELU is within 5e-5 of the true one beside int8, and within 3e-7 of its input in fp32") {
+  double quick = 0;
+  double usual = 0;
   for (int i = -3000; i <= 3000; ++i) {
     const auto x = static_cast<float>(std::sinh(i / 250.0));
-    const float y = activate<Activation::gelu, cpu::QuickMath>(cpu::Vector<float>(x)).value.get(0);
-    worst = std::max(worst, std::abs(y - plain_activation(Activation::gelu, x)));
+    const auto error = [x]<class Functions>(Functions) {
+      const float y = activate<Activation::gelu, Functions>(cpu::Vector<float>(x)).value.get(0);
+      return std::abs(y - plain_activation(Activation::gelu, x));
+    };
+    quick = std::max(quick, error(cpu::QuickMath{}));
+    usual = std::max(usual, error(cpu::Math<float>{}) / std::clamp(std::abs(x), 1.0F, 6.0F));
   }
-  CHECK(worst < 5e-5);
+  CHECK(quick < 5e-5);
+  CHECK(usual < 3e-7);
 }
 
 TEST_CASE("packed fp32 weights serve products deeper and taller than one tile") {

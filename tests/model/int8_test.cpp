@@ -50,4 +50,38 @@ TEST_CASE("an int8 pipeline trains and saves in fp32, and then predicts in int8 
         outputs_of(load_tiny<Span>(folder / "exact", Cpu<Int8>{}).predict(tiny_span())));
 }
 
+TEST_CASE("training in int8 has nearly fp32's gradient, on any number of threads") {
+  for (const std::string family : {"electra", "roberta", "albert", "bert", "distilbert"}) {
+    const auto gradient = [&](const auto& backend) {
+      std::vector<double> all;
+      for (const auto& [name, values] : load_tiny<Span>(tiny(family), backend).gradients(tiny_span()).by_name)
+        all.insert(all.end(), values.begin(), values.end());
+      return all;
+    };
+    const std::vector<double> exact = gradient(Cpu<Fp32>{});
+    const std::vector<double> found = gradient(Cpu<Int8Training>{1});
+    CAPTURE(family);
+    // Released checkpoints are within 0.2 too. In fp32 the distance would be below 1e-5.
+    CHECK_THAT(distance(found, exact) / distance(exact), WithinAbs(0.1, 0.099));
+    const bool same = gradient(Cpu<Int8Training>{3}) == found;
+    CHECK(same);
+  }
+}
+
+TEST_CASE("training in int8 follows fp32's losses, saves in fp32, and is another run than fp32's") {
+  const TemporaryFolder folder;
+  FitOptions options{.epochs = 30, .learning_rate = 3e-3};
+  const std::vector<double> exact = load_tiny<Span>(tiny("bert")).fit(tiny_span(), options).losses;
+  options.folder.path = folder / "run";
+  auto model = load_tiny<Span>(tiny("bert"), Cpu<Int8Training>{});
+  const std::vector<double> found = model.fit(tiny_span(), options).losses;
+  REQUIRE(exact.back() < 0.7 * exact.front());
+  CHECK(distance(found, exact) < 0.02 * distance(exact));
+  CHECK(outputs_of(model.predict(tiny_span())) ==
+        outputs_of(load_tiny<Span>(folder / "run", Cpu<Int8>{}).predict(tiny_span())));
+  options.folder.reuse = true;
+  CHECK(load_tiny<Span>(tiny("bert"), Cpu<Int8Training>{}).fit(tiny_span(), options).losses == found);
+  CHECK_THROWS_AS(load_tiny<Span>(tiny("bert"), Cpu<Int8>{}).fit(tiny_span(), options), Error);
+}
+
 }  // namespace legere::test

@@ -44,6 +44,47 @@ TEST_CASE("one pipeline serves eight threads, each with its own options, with th
   check_eight_threads([&](int) { return predictions_as_text(blanks, chooser.predict(blanks)); });
 }
 
+#ifndef __SANITIZE_THREAD__
+TEST_CASE(
+    "cores that each take their own sequences give one core's results, and only the caller's is asked to "
+    "stop") {
+  const auto check = []<class H, class I, class B>(H, I, B backend) {
+    auto examples = tiny_examples<H>();
+    std::string text;
+    while (text.size() < 6'000) text += examples.back().context.view();
+    examples.back().context = text;
+    const auto alone = load_tiny<H, B, I>(tiny("electra"), backend).predict(examples);
+    backend.threads = 3;
+    const auto caller = std::this_thread::get_id();
+    const auto on_another_thread = [&] { return std::this_thread::get_id() != caller; };
+    const auto together =
+        load_tiny<H, B, I>(tiny("electra"), backend).predict(examples, {.should_stop = on_another_thread});
+    CAPTURE(H::name, I::name);
+    CHECK(largest_difference(outputs_of(together), outputs_of(alone)) <=
+          (std::is_same_v<B, Cpu<Int8>> ? 0 : 1e-5));
+  };
+  REQUIRE(Cpu<Int8>{3}.open()->info().lanes == 3);
+  check(Span{}, SlidingWindow{}, Cpu<Int8>{1});
+  check(Span{}, SlidingWindow{}, Cpu<Fp32>{1});
+  check(Discriminator{}, WindowMin{}, Cpu<Int8>{1});
+  check(Discriminator{}, SharedPassage{}, Cpu<Int8>{1});
+}
+#endif
+
+TEST_CASE("a batch holds fewer short questions when each has a vocabulary's worth of logits") {
+  const Checkpoint checkpoint = Checkpoint::open(tiny("bert"));
+  nn::Architecture architecture = AnyEncoder::of(AutoEncoder{}).describe(checkpoint.config);
+  architecture.shape.vocabulary = 51'200;
+  const auto load_under = [&](const AnyHead& head, std::size_t tokens) {
+    const nn::Model model(architecture, head.network);
+    const auto device = Cpu<Fp32>{1}.open();
+    return Runner(*device, model, {}, {2048}).load_of({.ids = TokenIds(tokens), .read = {1, 3}});
+  };
+  CHECK(load_under(*ClozeHeads::find("masked-lm"), 10) == 200);
+  CHECK(load_under(*ClozeHeads::find("masked-lm"), 300) == 300);
+  CHECK(load_under(*ClozeHeads::find("discriminator"), 10) == 10);
+}
+
 TEST_CASE("a caller can cancel in the middle of one long passage, and the pipeline goes on working") {
   const auto reader = load_tiny<Span>(tiny("bert"), Cpu<Fp32>{2});
   const SpanExample ordinary = tiny_span().front();

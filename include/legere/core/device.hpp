@@ -20,8 +20,9 @@
 
 namespace legere {
 
-/// `automatic` is bf16 where the hardware multiplies it natively, and otherwise fp32.
-enum class Precision : std::uint8_t { automatic, fp32, bf16, fp64, fp8, int8 };
+/// `automatic` is bf16 where the hardware multiplies it natively, and otherwise fp32. `int8` trains in fp32,
+/// and `int8_training` multiplies in int8 there too.
+enum class Precision : std::uint8_t { automatic, fp32, bf16, fp64, fp8, int8, int8_training };
 
 // Arguments of a backend, as in Cpu<Fp32>.
 // NOLINTBEGIN(readability-identifier-naming): they stand among type names.
@@ -30,6 +31,7 @@ inline constexpr Precision Bf16 = Precision::bf16;
 inline constexpr Precision Fp64 = Precision::fp64;
 inline constexpr Precision Fp8 = Precision::fp8;
 inline constexpr Precision Int8 = Precision::int8;
+inline constexpr Precision Int8Training = Precision::int8_training;
 // NOLINTEND(readability-identifier-naming)
 
 struct DeviceInfo {
@@ -40,10 +42,14 @@ struct DeviceInfo {
   Index token_budget = 0;  ///< Tokens in a batch that keep the device busy without wasting memory.
   std::string products{};  ///< The library and kernel behind matrix products.
   std::string row_kernels{};
-  bool on_host = true;     ///< Its memory is the host's.
-  bool quantized = false;  ///< Prediction multiplies in int8, and holds its tables in bf16.
+  bool on_host = true;            ///< Its memory is the host's.
+  bool quantized = false;         ///< Prediction multiplies in int8, and holds its tables in bf16.
+  bool trains_quantized = false;  ///< Training multiplies by the encoder's weights in int8 too.
+  int lanes = 1;                  ///< The passes over packed weights that `side_by_side` runs at once.
 
-  std::string precision() const { return quantized ? "int8" : std::string(name_of(activation_type)); }
+  std::string precision() const {
+    return trains_quantized ? "int8-training" : quantized ? "int8" : std::string(name_of(activation_type));
+  }
 };
 
 /// A weight matrix [outputs, inputs] in the form that the device multiplies by.
@@ -51,6 +57,7 @@ struct Operand {
   Tensor matrix{};
   Buffer storage{};
   std::shared_ptr<const void> packing{};  ///< The device's own description of the layout, if not row-major.
+  bool quantized = false;                 ///< Its products, and those of its gradients, are in int8.
 };
 
 /// Sequence i occupies the packed rows from offsets[i] up to offsets[i + 1].
@@ -116,6 +123,7 @@ struct AttentionArguments {
   Tensor log_sums{};  ///< [heads, query rows] of softmax denominators. Written if present, for the backward
                       ///< pass.
   Tensor y{};
+  bool quantized = false;  ///< q, k and v come from products in int8, so 16-bit integers serve for these.
 };
 
 struct AttentionGradients {
@@ -188,6 +196,11 @@ class Device {
   /// Calls `load` on 0 to count - 1, from several threads if that fills the device's memory sooner.
   virtual void for_each_load(std::size_t count, const std::function<void(std::size_t)>& load) const {
     for (std::size_t i = 0; i < count; ++i) load(i);
+  }
+
+  /// Calls `pass(i, lane)` on 0 to count - 1. Calls in different lanes may run at the same time.
+  virtual void side_by_side(std::size_t count, const std::function<void(std::size_t, int)>& pass) const {
+    for (std::size_t i = 0; i < count; ++i) pass(i, 0);
   }
 
   std::vector<double> downloaded(Tensor tensor) const {

@@ -22,7 +22,7 @@ constexpr Index round_up(Index value, Index multiple) { return divide_up(value, 
 
 enum class DType : std::uint8_t { fp32, fp64, bf16, int32 };
 
-constexpr Index size_of(DType type) { return std::array{4, 8, 2, 4}[static_cast<std::size_t>(type)]; }
+constexpr Index size_of(DType type) { return type == DType::fp64 ? 8 : type == DType::bf16 ? 2 : 4; }
 
 constexpr std::string_view name_of(DType type) {
   return std::array{"fp32", "fp64", "bf16", "int32"}[static_cast<std::size_t>(type)];

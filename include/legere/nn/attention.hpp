@@ -40,7 +40,8 @@ class Attention {
                     .q = q,
                     .dropout = dropout_ ? pass.next_dropout(*dropout_, *queries.layout) : DropoutMask{},
                     .log_sums = pass.keeps() ? pass.precise(heads_, q.rows) : Tensor{},
-                    .y = pass.like(q)};
+                    .y = pass.like(q),
+                    .quantized = cache.query.weight->quantized};
     {
       const Arena::Scope gathered(pass.arena());
       pass.device().attention(with_keys(pass, cache));

@@ -2,6 +2,7 @@
 // computation and holds no values, so one model serves prediction and training, on any device.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <utility>
 
@@ -34,11 +35,17 @@ class Model {
     const Chain head = build_head(table_, architecture_);
     if (fuses_) top_.add(build_fusion(table_, architecture_));
     top_.add(head);
+    for (const Parameter& parameter : table_) {
+      if (parameter.multiplied && (parameter.in_head || parameter.role == Role::table))
+        widest_in_head_ = std::max(widest_in_head_, parameter.rows);
+    }
   }
 
   const Architecture& architecture() const { return architecture_; }
   const ParameterTable& table() const { return table_; }
   bool fuses() const { return fuses_; }
+  /// The most outputs of a layer of the head: the vocabulary, if it decodes.
+  Index widest_in_head() const { return widest_in_head_; }
 
   /// The hidden states of the rows that the head reads.
   Rows encode(Pass& pass, EncoderCache& cache) const {
@@ -58,6 +65,7 @@ class Model {
   Embedding embedding_;
   bool fuses_;
   Chain blocks_, top_;
+  Index widest_in_head_ = 0;
 };
 
 }  // namespace legere::nn

@@ -130,7 +130,9 @@ class TrainableParameters {
         return flat.column_range(slot.first, parameter.size()).reshaped(parameter.rows, parameter.columns);
       };
       views_[slot.id] = {.value = within(values()),
-                         .operand = {within(rounded() ? rounded() : values())},
+                         .operand = {.matrix = within(rounded() ? rounded() : values()),
+                                     .quantized = info.trains_quantized && parameter.role == Role::matrix &&
+                                                  !parameter.in_head},
                          .gradient = within(gradients())};
     }
     assign(source);

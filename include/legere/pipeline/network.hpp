@@ -68,7 +68,12 @@ class Network {
 
   /// For prediction; it must not outlive the network.
   Runner runner(std::function<void()> before_pass = {}) const {
-    return {*device_, *model_, packed().views(), {device_->info().token_budget}, std::move(before_pass)};
+    return {*device_,
+            *model_,
+            packed().views(),
+            {device_->info().token_budget},
+            std::move(before_pass),
+            device_->info().lanes};
   }
 
   /// For training; it must not outlive the network.

@@ -31,7 +31,7 @@ class BatchQueue {
     Index tokens = 0;
     std::size_t logits = 0;
     for (const Sequence& sequence : sequences) {
-      tokens += std::ssize(sequence.ids);
+      tokens += runner_->load_of(sequence);
       logits += sequence.count_logits();
     }
     if (tokens_ + tokens > runner_->token_budget()) run_waiting();

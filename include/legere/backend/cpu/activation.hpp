@@ -7,28 +7,27 @@
 namespace legere::cpu {
 
 /// y = activation(x), on the calling thread. `y` may be `x`.
-template <class T>
+template <class T, class Functions = Math<RealOf<T>>>
 void activate_rows(Activation kind, Tensor x, Tensor y) {
   with_activation(kind, [&](auto constant) {
     for (Index row = 0; row < x.rows; ++row) {
       const T* in = x.row<T>(row);
       T* out = y.row<T>(row);
       for_lanes<T>(x.columns,
-                   [=](Lanes at) { at.put(out, activate<constant(), Math<RealOf<T>>>(at.of(in)).value); });
+                   [=](Lanes at) { at.put(out, activate<constant(), Functions>(at.of(in)).value); });
     }
   });
 }
 
 /// gradient *= activation'(x), on the calling thread.
-template <class T>
+template <class T, class Functions>
 void activate_rows_backward(Activation kind, Tensor x, Tensor gradient) {
   with_activation(kind, [&](auto constant) {
     for (Index row = 0; row < x.rows; ++row) {
       const T* in = x.row<T>(row);
       T* d = gradient.row<T>(row);
-      for_lanes<T>(x.columns, [=](Lanes at) {
-        at.put(d, at.of(d) * activate<constant(), Math<RealOf<T>>>(at.of(in)).slope);
-      });
+      for_lanes<T>(x.columns,
+                   [=](Lanes at) { at.put(d, at.of(d) * activate<constant(), Functions>(at.of(in)).slope); });
     }
   });
 }

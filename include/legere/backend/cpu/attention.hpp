@@ -22,14 +22,18 @@
 
 namespace legere::cpu {
 
-/// One thread's working memory, and the steps that both passes share.
-template <class T>
+/// One thread's working memory, and the steps that both passes share. Factor is PlainFactor or PairFactor.
+template <class T, class Factor>
 class AttentionWorker {
  protected:
   using Real = RealOf<T>;
   using V = Vector<T>;
   static constexpr Index block = 64;
   using PerQuery = std::array<Real, block>;
+  // The steps of integers. Softmax weights span a far wider range than the states that they mix.
+  static constexpr int compared_steps = 4095;
+  static constexpr int weight_steps = 16383;
+  static constexpr int mixed_steps = 1023;
 
   explicit AttentionWorker(const AttentionArguments& arguments)
       : a_(arguments),
@@ -40,23 +44,31 @@ class AttentionWorker {
         values_(a_.keys.longest, padded_size_),
         scores_(a_.keys.longest, block),
         transposed_(size_, block),
-        padded_(block, padded_size_) {
+        padded_(block, padded_size_),
+        compared_keys_(a_.keys.longest, padded_size_),
+        mixed_(a_.keys.longest, padded_size_),
+        weights_(a_.keys.longest, block),
+        of_queries_(block, padded_size_) {
     if (size_ < padded_size_) {
       for (auto* matrix : {&keys_, &values_, &padded_}) zero(matrix->view());
     }
     factors_.fill(1);
   }
 
-  /// Loads a task's keys and values, then calls `visit()` for each block of its queries.
-  template <class Visit>
-  void for_blocks(Index task, const Visit& visit) {
+  void load_keys_and_values(Index task) {
     const Index sequence = task / a_.heads;
     head_ = task % a_.heads;
     first_key_ = index_at(a_.keys.offsets, sequence);
     key_count_ = index_at(a_.keys.offsets, sequence + 1) - first_key_;
     widen(own_keys(a_.k), filled(keys_));
     widen(own_keys(a_.v), filled(values_));
+    compared_keys_.along_rows(padded(keys_), {compared_steps});
+  }
 
+  /// Calls `visit()` for each block of a task's queries, with its scores ready.
+  template <class Visit>
+  void for_blocks(Index task, const Visit& visit) {
+    const Index sequence = task / a_.heads;
     const Index end = index_at(a_.queries.offsets, sequence + 1);
     for (first_query_ = index_at(a_.queries.offsets, sequence); first_query_ < end; first_query_ += block) {
       query_count_ = std::min(block, end - first_query_);
@@ -68,7 +80,7 @@ class AttentionWorker {
         }
       }
       prefetch(own_queries(a_.q));
-      key_products(keys_, a_.q, scale_, scores_);
+      key_products(compared_keys_, a_.q, scale_, scores_);
       visit();
     }
   }
@@ -89,29 +101,31 @@ class AttentionWorker {
   Tensor own_queries(Tensor t) const {
     return t.row_range(first_query_, query_count_).column_range(head_ * size_, size_);
   }
-  /// The part in use of a [keys, padded head size] matrix.
-  Tensor filled(Scratch<Real>& matrix) const {
-    return matrix.view().row_range(0, key_count_).column_range(0, size_);
-  }
+  /// The part in use of a [keys, padded head size] matrix, with and without its padding.
+  Tensor padded(Scratch<Real>& matrix) const { return matrix.view().row_range(0, key_count_); }
+  Tensor filled(Scratch<Real>& matrix) const { return padded(matrix).column_range(0, size_); }
   /// The part in use of a [keys, block] matrix.
   Tensor used(Scratch<Real>& matrix) const {
     return matrix.view().row_range(0, key_count_).column_range(0, width_);
   }
 
   /// out [keys, queries] = per_key (factor * per_query)ᵀ
-  void key_products(Scratch<Real>& per_key, Tensor per_query, Real factor, Scratch<Real>& out) {
+  void key_products(const Factor& per_key, Tensor per_query, Real factor, Scratch<Real>& out) {
     const Tensor to = transposed_.view().column_range(0, width_);
     if (query_count_ < width_) zero(to);
     transpose<T>(own_queries(per_query), to, factor);
-    small_product<Real>({per_key[0], padded_size_, 1}, to, used(out), false);
+    of_queries_.down_columns(to, padded_size_, {compared_steps});
+    per_key.multiply(of_queries_, used(out), false);
   }
 
-  /// per_query = factors ∘ (weightsᵀ per_key), where weights is [keys, queries].
-  void sum_over_keys(Scratch<Real>& weights, Scratch<Real>& per_key, const PerQuery& factors,
-                     Tensor per_query) {
+  /// Chooses what `sum_over_keys` mixes.
+  void mix(Scratch<Real>& per_key) { mixed_.down_columns(padded(per_key), key_count_, {mixed_steps}); }
+
+  /// per_query = factors ∘ (weightsᵀ mixed), where weights is [keys, queries]. `bound` is theirs, or 0.
+  void sum_over_keys(Scratch<Real>& weights, double bound, const PerQuery& factors, Tensor per_query) {
     const Tensor to = own_queries(per_query);
-    small_product<Real>({weights[0], 1, block}, per_key.view().row_range(0, key_count_),
-                        padded_.view().row_range(0, query_count_), false);
+    weights_.down_columns(used(weights), key_count_, {weight_steps, bound});
+    weights_.multiply(mixed_, padded_.view().row_range(0, query_count_), false);
     for (Index query = 0; query < to.rows; ++query) {
       for_lanes<T>(size_, [from = padded_[query], out = to.row<T>(query),
                            factor = V(factors[query])](Lanes at) { at.put(out, at.of(from) * factor); });
@@ -134,6 +148,7 @@ class AttentionWorker {
   Index padded_size_;
   Real scale_;
   Scratch<Real> keys_, values_, scores_, transposed_, padded_;
+  Factor compared_keys_, mixed_, weights_, of_queries_;
   Index head_ = 0, first_key_ = 0, key_count_ = 0, first_query_ = 0, query_count_ = 0, width_ = 0;
 
  private:
@@ -141,19 +156,22 @@ class AttentionWorker {
   PerQuery factors_{};
 };
 
-template <class T>
-class AttentionForward : AttentionWorker<T> {
+template <class T, class Factor>
+class AttentionForward : AttentionWorker<T, Factor> {
  public:
-  explicit AttentionForward(const AttentionArguments& arguments) : AttentionWorker<T>(arguments) {}
+  explicit AttentionForward(const AttentionArguments& arguments) : Worker(arguments) {}
 
   void operator()(Index task) {
+    this->load_keys_and_values(task);
+    this->mix(this->values_);
     this->for_blocks(task, [this] { attend(); });
   }
 
  private:
   using Real = RealOf<T>;
-  using PerQuery = typename AttentionWorker<T>::PerQuery;
-  using AttentionWorker<T>::block;
+  using Worker = AttentionWorker<T, Factor>;
+  using PerQuery = typename Worker::PerQuery;
+  using Worker::block;
 
   /// A panel of queries at a time, so that its maxima and sums stay in registers.
   [[gnu::flatten]] void exponentiate(PerQuery& maxima, PerQuery& sums) {
@@ -171,8 +189,8 @@ class AttentionForward : AttentionWorker<T> {
       V left_sum(0);
       V right_sum(0);
       for (Real* row = scores.row<Real>(0); row < end; row += block) {
-        const V left_weight = Math<Real>::exp(load_vector(row + left) - left_max);
-        const V right_weight = Math<Real>::exp(load_vector(row + right) - right_max);
+        const V left_weight = Factor::Functions::exp(load_vector(row + left) - left_max);
+        const V right_weight = Factor::Functions::exp(load_vector(row + right) - right_max);
         left_sum += left_weight;
         right_sum += right_weight;
         store_vector(row + left, left_weight);
@@ -200,7 +218,7 @@ class AttentionForward : AttentionWorker<T> {
       if (this->a_.log_sums) this->own_log_sums()[i] = maxima[i] + std::log(sums[i]);
       sums[i] = 1 / sums[i];  // Dividing the few outputs is cheaper than dividing the many weights.
     }
-    this->sum_over_keys(this->scores_, this->values_, sums, this->a_.y);
+    this->sum_over_keys(this->scores_, this->a_.dropout.scale, sums, this->a_.y);
   }
 };
 

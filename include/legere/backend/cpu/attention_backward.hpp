@@ -4,23 +4,29 @@
 //     dK = dSᵀ Q                   dQ = dS K / sqrt(head size)
 #pragma once
 
+#include <limits>
+
 #include "legere/backend/cpu/attention.hpp"
 
 namespace legere::cpu {
 
-template <class T>
-class AttentionBackward : AttentionWorker<T> {
+template <class T, class Factor>
+class AttentionBackward : AttentionWorker<T, Factor> {
  public:
   AttentionBackward(const AttentionArguments& arguments, const AttentionGradients& gradients)
-      : AttentionWorker<T>(arguments),
+      : Worker(arguments),
         d_(gradients),
         d_scores_(arguments.keys.longest, block),
         d_keys_(arguments.keys.longest, this->padded_size_),
-        d_values_(arguments.keys.longest, this->padded_size_) {}
+        d_values_(arguments.keys.longest, this->padded_size_),
+        compared_values_(arguments.keys.longest, this->padded_size_) {}
 
   void operator()(Index task) {
     zero(d_keys_.view());
     zero(d_values_.view());
+    this->load_keys_and_values(task);
+    compared_values_.along_rows(this->padded(this->values_), {Worker::compared_steps});
+    this->mix(this->keys_);
     this->for_blocks(task, [this] { differentiate(); });
     copy(this->filled(d_keys_), this->own_keys(d_.k));
     copy(this->filled(d_values_), this->own_keys(d_.v));
@@ -28,19 +34,20 @@ class AttentionBackward : AttentionWorker<T> {
 
  private:
   using Real = RealOf<T>;
-  using PerQuery = typename AttentionWorker<T>::PerQuery;
-  using AttentionWorker<T>::block;
+  using Worker = AttentionWorker<T, Factor>;
+  using PerQuery = typename Worker::PerQuery;
+  using Worker::block;
 
   /// Turns the scores into Pᵀ ∘ M, and V dYᵀ into dSᵀ / sqrt(head size).
   [[gnu::flatten]] void softmax_backward() {
-    alignas(64) PerQuery log_sums{};
+    alignas(64) PerQuery log_sums;
+    log_sums.fill(std::numeric_limits<Real>::infinity());  // Padding gets no weight, so it sets no scale.
     alignas(64) PerQuery deltas{};
     const Tensor y = this->own_queries(this->a_.y);
     const Tensor d_y = this->own_queries(d_.y);
     for (Index query = 0; query < y.rows; ++query) {
-      Vector<T> dot(0);
-      for_lanes<T>(y.columns, [&](Lanes at) { dot += at.of(y.row<T>(query)) * at.of(d_y.row<T>(query)); });
-      deltas[query] = sum_of_lanes(dot);
+      deltas[query] = sum_along<T>(
+          y.columns, [&](Lanes at) { return at.of(y.row<T>(query)) * at.of(d_y.row<T>(query)); });
       log_sums[query] = this->own_log_sums()[query];
     }
     const Tensor scores = this->used(this->scores_);
@@ -50,7 +57,7 @@ class AttentionBackward : AttentionWorker<T> {
       Real* d_row = d_scores_[key];
       const Real* factors = this->factors_of(key);
       for (Index i = 0; i < scores.columns; i += lanes<T>) {
-        const Vector<T> weight = Math<Real>::exp(load_vector(row + i) - load_vector(&log_sums[i]));
+        const Vector<T> weight = Factor::Functions::exp(load_vector(row + i) - load_vector(&log_sums[i]));
         store_vector(row + i, weight * load_vector(factors + i));
         store_vector(
             d_row + i,
@@ -63,21 +70,24 @@ class AttentionBackward : AttentionWorker<T> {
   void sum_over_queries(Scratch<Real>& weights, Tensor per_query, Scratch<Real>& per_key) {
     const Tensor rows = this->padded_.view().row_range(0, this->query_count_);
     this->widen(this->own_queries(per_query), rows.column_range(0, this->size_));
-    small_product<Real>({weights[0], block, 1}, rows, per_key.view().row_range(0, this->key_count_), true);
+    this->of_queries_.down_columns(rows, this->width_, {Worker::mixed_steps});
+    this->weights_.along_rows(this->used(weights), {Worker::weight_steps});
+    this->weights_.multiply(this->of_queries_, this->padded(per_key), true);
   }
 
   void differentiate() {
-    this->key_products(this->values_, d_.y, 1, d_scores_);
+    this->key_products(compared_values_, d_.y, 1, d_scores_);
     softmax_backward();
     sum_over_queries(this->scores_, d_.y, d_values_);
     sum_over_queries(d_scores_, this->a_.q, d_keys_);
     PerQuery ones;
     ones.fill(1);
-    this->sum_over_keys(d_scores_, this->keys_, ones, d_.q);
+    this->sum_over_keys(d_scores_, 0, ones, d_.q);
   }
 
   AttentionGradients d_;
   Scratch<Real> d_scores_, d_keys_, d_values_;
+  Factor compared_values_;
 };
 
 }  // namespace legere::cpu

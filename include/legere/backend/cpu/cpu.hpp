@@ -1,7 +1,10 @@
 // The CPU backend: its policy, and the device that maps each operation to its kernel.
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 #include "legere/backend/cpu/attention_backward.hpp"
@@ -11,6 +14,7 @@
 #include "legere/backend/cpu/norm.hpp"
 #include "legere/backend/cpu/onednn_integer_kernel.hpp"
 #include "legere/backend/cpu/onednn_multiplier.hpp"
+#include "legere/backend/cpu/pair_product.hpp"
 #include "legere/backend/cpu/rows.hpp"
 #include "legere/backend/cpu/update.hpp"
 #include "legere/backend/cpu/usable_threads.hpp"
@@ -19,21 +23,25 @@
 namespace legere {
 namespace cpu {
 
-/// T is the type of the activations.
-template <class T>
+/// T is the type of the activations. Rough is the arithmetic around products in int8: PairFactor on a device
+/// that has them.
+template <class T, class Rough = PlainFactor<RealOf<T>>>
 class CpuDevice final : public Device {
  public:
-  CpuDevice(int threads, std::unique_ptr<const Multiplier> multiplier, bool quantized = false)
+  CpuDevice(int threads, std::unique_ptr<const Multiplier> multiplier, bool trains_quantized = false)
       : threads_(threads),
         multiplier_(std::move(multiplier)),
         info_{.name = "cpu",
               .activation_type = dtype_of<T>,
               .master_type = dtype_of<RealOf<T>>,
               .threads = threads,
-              .token_budget = std::clamp<Index>(Index{256} * threads, 2048, quantized ? 4096 : 8192),
+              .token_budget = std::clamp<Index>(Index{512} * threads, trains_quantized ? 4096 : 2048,
+                                                quantized ? 4096 : 8192),
               .products = multiplier_->description(),
               .row_kernels = concat("xsimd, ", xsimd::default_arch::name(), ", ", lanes<T>, " lanes"),
-              .quantized = quantized} {}
+              .quantized = quantized,
+              .trains_quantized = trains_quantized,
+              .lanes = multiplier_->nests() && threads <= most_lanes ? threads : 1} {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -72,24 +80,33 @@ class CpuDevice final : public Device {
                            .b_packing = a.weight->packing.get(),
                            .c = in_two_steps ? a.before_activation : a.y,
                            .bias = a.bias,
-                           .activation = in_two_steps ? Activation::none : a.activation});
+                           .activation = in_two_steps ? Activation::none : a.activation,
+                           .quantized = a.weight->quantized});
     if (!in_two_steps) return;
-    for_chunks(threads_, a.y.rows, rows_per_task, [&](Index first, Index count) {
-      activate_rows<T>(a.activation, a.before_activation.row_range(first, count),
-                       a.y.row_range(first, count));
+    with_arithmetic(a.weight->quantized, [&]<class Factor>(std::type_identity<Factor>) {
+      for_chunks(threads_, a.y.rows, rows_per_task, [&](Index first, Index count) {
+        activate_rows<T, typename Factor::Functions>(
+            a.activation, a.before_activation.row_range(first, count), a.y.row_range(first, count));
+      });
     });
   }
 
   void linear_backward(const LinearArguments& a, const LinearGradients& d) const override {
-    if (a.activation != Activation::none) {
-      for_chunks(threads_, d.y.rows, rows_per_task, [&](Index first, Index count) {
-        activate_rows_backward<T>(a.activation, a.before_activation.row_range(first, count),
-                                  d.y.row_range(first, count));
+    with_arithmetic(a.weight->quantized, [&]<class Factor>(std::type_identity<Factor>) {
+      add_column_sums<T>(threads_, d.y, d.bias, [&](Index row) {
+        if (a.activation == Activation::none) return;
+        activate_rows_backward<T, typename Factor::Functions>(
+            a.activation, a.before_activation.row_range(row, 1), d.y.row_range(row, 1));
       });
-    }
-    add_column_sums<T>(threads_, d.y, d.bias);
-    multiplier_->multiply({.a = d.y, .transpose_a = true, .b = a.x, .c = d.weight, .add = true});
-    multiplier_->multiply({.a = d.y, .b = a.weight->matrix, .c = d.x, .add = d.add_to_x});
+    });
+    multiplier_->multiply({.a = d.y,
+                           .transpose_a = true,
+                           .b = a.x,
+                           .c = d.weight,
+                           .add = true,
+                           .quantized = a.weight->quantized});
+    multiplier_->multiply(
+        {.a = d.y, .b = a.weight->matrix, .c = d.x, .add = d.add_to_x, .quantized = a.weight->quantized});
   }
 
   void norm(const NormArguments& a) const override { cpu::norm<T>(threads_, a); }
@@ -98,10 +115,14 @@ class CpuDevice final : public Device {
   }
 
   void attention(const AttentionArguments& a) const override {
-    run_workers(threads_, attention_tasks(a), [&] { return AttentionForward<T>(a); });
+    with_arithmetic(a.quantized, [&]<class Factor>(std::type_identity<Factor>) {
+      run_workers(threads_, attention_tasks(a), [&] { return AttentionForward<T, Factor>(a); });
+    });
   }
   void attention_backward(const AttentionArguments& a, const AttentionGradients& d) const override {
-    run_workers(threads_, attention_tasks(a), [&] { return AttentionBackward<T>(a, d); });
+    with_arithmetic(a.quantized, [&]<class Factor>(std::type_identity<Factor>) {
+      run_workers(threads_, attention_tasks(a), [&] { return AttentionBackward<T, Factor>(a, d); });
+    });
   }
 
   double sum_of_squares(Tensor flat) const override { return cpu::sum_of_squares<RealOf<T>>(threads_, flat); }
@@ -113,7 +134,22 @@ class CpuDevice final : public Device {
                [&](Index i, Index) { load(i); });
   }
 
+  void side_by_side(std::size_t count, const std::function<void(std::size_t, int)>& pass) const override {
+    std::atomic<int> lanes = 0;
+    run_workers(info_.lanes, static_cast<Index>(count),
+                [&] { return [&, lane = lanes++](Index i) { pass(i, lane); }; });
+  }
+
  private:
+  static constexpr int most_lanes = 8;  ///< Each holds the activations of a sequence.
+  static constexpr bool quantized = !std::is_same_v<Rough, PlainFactor<RealOf<T>>>;
+
+  template <class Body>
+  static void with_arithmetic(bool rough, const Body& body) {
+    if (rough) return body(std::type_identity<Rough>{});
+    body(std::type_identity<PlainFactor<RealOf<T>>>{});
+  }
+
   int threads_;
   std::unique_ptr<const Multiplier> multiplier_;
   DeviceInfo info_;
@@ -139,15 +175,16 @@ std::shared_ptr<const Device> open_on(int threads) {
   return std::make_shared<CpuDevice<T>>(threads, std::make_unique<Products>(threads));
 }
 
-inline std::shared_ptr<const Device> open_in_int8(int threads, std::unique_ptr<const IntegerKernel> kernel) {
-  return std::make_shared<CpuDevice<float>>(
-      threads, std::make_unique<Int8Multiplier>(threads, std::move(kernel)), true);
+inline std::shared_ptr<const Device> open_in_int8(int threads, std::unique_ptr<const IntegerKernel> kernel,
+                                                  bool in_training) {
+  return std::make_shared<CpuDevice<float, PairFactor>>(
+      threads, std::make_unique<Int8Multiplier>(threads, std::move(kernel)), in_training);
 }
 
 }  // namespace cpu
 
 /// Runs on the processor, in the precision given or else in bf16 where it is native and otherwise in fp32.
-/// Int8 is for prediction: such a pipeline trains in fp32.
+/// Int8 is for prediction: such a pipeline trains in fp32. Int8Training also trains in int8.
 template <Precision P = Precision::automatic>
 struct Cpu {
   static_assert(P != Fp8, "Only the GPU has fp8: use Cuda<Fp8>.");
@@ -172,8 +209,8 @@ std::shared_ptr<const Device> Cpu<P>::open() const {
     return cpu::open_on<Bfloat16>(count);
   } else if constexpr (P == Precision::fp64) {
     return cpu::open_on<double>(count);
-  } else if constexpr (P == Precision::int8) {
-    return cpu::open_in_int8(count, cpu::fastest_integer_kernel());
+  } else if constexpr (P == Int8 || P == Int8Training) {
+    return cpu::open_in_int8(count, cpu::fastest_integer_kernel(), P == Int8Training);
   } else {
     return cpu::PanelMultiplier::suits_processor() ? cpu::open_on<float, cpu::PanelMultiplier>(count)
                                                    : cpu::open_on<float>(count);
@@ -186,6 +223,7 @@ extern template struct Cpu<Fp32>;
 extern template struct Cpu<Bf16>;
 extern template struct Cpu<Fp64>;
 extern template struct Cpu<Int8>;
+extern template struct Cpu<Int8Training>;
 #endif
 
 }  // namespace legere

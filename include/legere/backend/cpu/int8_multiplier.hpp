@@ -2,7 +2,8 @@
 // with a scale for each token. The integer sums are exact, so a row's result does not depend on the other
 // rows, on the threads or on the kernel.
 //
-// Training's weights are never packed, so it runs in fp32.
+// Training's weights change at each step, so its products round both sides as they go. The forward product is
+// prediction's. The gradient of the weights sums over tokens, and so has its scales for each channel.
 #pragma once
 
 #include <algorithm>
@@ -12,19 +13,10 @@
 #include <vector>
 
 #include "legere/backend/cpu/integer_kernel.hpp"
+#include "legere/backend/cpu/lines.hpp"
 #include "legere/backend/cpu/panel_multiplier.hpp"
 
 namespace legere::cpu {
-
-/// GELU to within 5e-5, which the next rounding to int8 hides, in less than half of the instructions.
-struct QuickMath : Math<float> {
-  /// A minimax fit up to ±4.3, beyond which the polynomial leaves [0, 1] for good.
-  static V normal_cdf(const V& x, const V& /*bell*/) {
-    const V fit = polynomial(x * x, 0.398852986, -0.0662256331, 0.00973095831, -0.00108065491, 8.84825472e-05,
-                             -5.1254857e-06, 1.96353253e-07, -4.41987979e-09, 4.39695478e-11);
-    return xsimd::min(xsimd::max(xsimd::fma(x, fit, V(0.5F)), V(0)), V(1));
-  }
-};
 
 class Int8Multiplier final : public Multiplier {
  public:
@@ -35,77 +27,98 @@ class Int8Multiplier final : public Multiplier {
 
   Operand pack(const OwnedTensor& weight) const override {
     const Tensor& w = weight.view;
-    const Index words = words_for(w.columns);
-    const Index strips = divide_up(w.rows, tiling_.strip_width);
-    const auto packing = std::make_shared<Packing>(Packing{ChannelFactors::balancing(column_squares(w)),
-                                                           std::vector<float>(strips * tiling_.strip_width),
-                                                           kernel_->strip_bytes(words)});
-    const Buffer storage = allocate(strips * packing->strip_bytes);
-    run_workers(threads_, strips, [&] {
-      return [&, quantizer = Quantizer(packing->factors), wide = Scratch<float>(1, w.columns),
-              integers = Scratch<std::uint32_t>(tiling_.strip_width, words)](Index strip) mutable {
-        const Index first = strip * tiling_.strip_width;
-        const Index count = std::min(tiling_.strip_width, w.rows - first);
-        if (count < tiling_.strip_width) zero(integers.view());
-        for (Index i = 0; i < count; ++i) {
-          copy(w.row_range(first + i, 1), wide.view());
-          packing->scales[first + i] = quantizer.weights(wide[0], integers[i]);
-        }
-        kernel_->pack_strip(integers.view(), packing->strip(storage.get(), strip));
-      };
-    });
-    return {{storage.get(), DType::int32, w.rows, w.columns, w.columns}, storage, packing};
+    const auto packing =
+        std::make_shared<const Packing>(packed({w}, ChannelFactors::balancing(column_squares(w))));
+    return {.matrix = {packing->storage.get(), DType::int32, w.rows, w.columns, w.columns},
+            .packing = packing,
+            .quantized = true};
   }
 
   Operand pack_unquantized(const OwnedTensor& weight) const override { return in_fp32_.pack(weight); }
 
+  bool nests() const override { return true; }
+
   void multiply(const Product& p) const override {
-    if (p.b.type != DType::int32) return in_fp32_.multiply(p);
+    if (!p.quantized) return in_fp32_.multiply(p);
     p.check_shapes();
     if (p.c.size() == 0) return;
-    const Packing& packing = *static_cast<const Packing*>(p.b_packing);
-    const Index padding = round_up(p.a.rows, tiling_.row_multiple) - p.a.rows;
-    Scratch<std::uint32_t> integers(p.a.rows + padding, words_for(p.depth()));
-    zero(integers.view().row_range(p.a.rows, padding));
-    std::vector<float> scales(p.a.rows);
-    run_workers(threads_, divide_up(p.a.rows, rows_per_task), [&] {
-      return [&, quantizer = Quantizer(packing.factors)](Index task) mutable {
-        const Index end = std::min(p.a.rows, (task + 1) * rows_per_task);
-        for (Index row = task * rows_per_task; row < end; ++row)
-          scales[row] = quantizer.activations(p.a.row<float>(row), integers[row]);
+    const Lines a{p.a, p.transpose_a};
+    const Lines b{p.b, !p.transpose_b};
+    if (p.b_packing != nullptr) return multiply(p, a, *static_cast<const Packing*>(p.b_packing));
+    if (p.transpose_b) return multiply(p, a, packed(b, ChannelFactors::balancing(column_squares(p.b))));
+    // Gradients gain nothing from balancing. A long sum goes in parts, which fit the cache and have finer
+    // scales.
+    constexpr Index longest_sum = 2048;
+    Product part = p;
+    for (Index first = 0; first < p.depth(); first += longest_sum, part.add = true) {
+      const Index depth = std::min(longest_sum, p.depth() - first);
+      multiply(part, a.part(first, depth), packed(b.part(first, depth), ChannelFactors::signs(depth)));
+    }
+  }
+
+ private:
+  /// The b of a product.
+  struct Packing {
+    ChannelFactors factors;
+    std::vector<float> scales;  ///< Padded to whole strips.
+    Index strip_bytes;
+    Buffer storage;
+
+    void* strip(Index index) const { return static_cast<std::byte*>(storage.get()) + index * strip_bytes; }
+  };
+
+  Packing packed(const Lines& b, ChannelFactors factors) const {
+    const Index words = words_for(b.length());
+    const Index width = tiling_.strip_width;
+    const Index strips = divide_up(b.count(), width);
+    const Index bytes = kernel_->strip_bytes(words);
+    Packing packing{std::move(factors), std::vector<float>(strips * width), bytes, allocate(strips * bytes)};
+    run_workers(threads_, strips, [&] {
+      return [&, quantizer = Quantizer(packing.factors), reader = LineReader(b),
+              integers = Scratch<std::uint32_t>(width, words)](Index strip) mutable {
+        const Index count = std::min(width, b.count() - strip * width);
+        if (count < width) zero(integers.view());
+        reader.read(strip * width, count, [&](Index line, const float* values) {
+          packing.scales[line] = quantizer.weights(values, integers[line % width]);
+        });
+        kernel_->pack_strip(integers.view(), packing.strip(strip));
+      };
+    });
+    return packing;
+  }
+
+  void multiply(const Product& p, const Lines& a, const Packing& b) const {
+    const Index padding = round_up(a.count(), tiling_.row_multiple) - a.count();
+    Scratch<std::uint32_t> integers(a.count() + padding, words_for(a.length()));
+    zero(integers.view().row_range(a.count(), padding));
+    std::vector<float> scales(a.count());
+    run_workers(threads_, divide_up(a.count(), rows_per_task), [&] {
+      return [&, quantizer = Quantizer(b.factors), reader = LineReader(a)](Index task) mutable {
+        const Index first = task * rows_per_task;
+        reader.read(first, std::min(rows_per_task, a.count() - first), [&](Index line, const float* values) {
+          scales[line] = quantizer.activations(values, integers[line]);
+        });
       };
     });
 
     const Index step = kernel_->rows_at_once();
     for_tiles<std::int32_t>(threads_, p.c, tiling_, [&](const Tile& tile, Tensor sums) {
-      for (Index top = tile.top; top < tile.top + tile.rows; top += step) {
-        const Index rows = std::min(step, tile.top + tile.rows - top);
-        prefetch(p.c.row_range(top, std::min<Index>(rows, block_rows)).column_range(tile.left, tile.columns));
-        kernel_->multiply(integers.view().row_range(top, rows), packing.strip(p.b.data, tile.strip), sums);
+      const Index end = tile.top + tile.rows;
+      const Tensor c = p.c.column_range(tile.left, tile.columns);
+      for (Index top = tile.top; top < end; top += step) {
+        const Index rows = std::min(step, end - top);
+        kernel_->multiply(integers.view().row_range(top, rows), b.strip(tile.strip), sums,
+                          c.row_range(top + rows, std::min(step, end - top - rows)));
         finish_tile<QuickMath>(
             p, {top, rows, tile.strip, tile.left, tile.columns},
-            [sums, of_rows = &scales[top], of_columns = &packing.scales[tile.left]](Index row, Lanes at) {
-              SignedWords sum;
-              std::memcpy(&sum, sums.row<std::int32_t>(row) + at.first, sizeof sum);
-              return std::bit_cast<Vector<float>>(__builtin_convertvector(sum, Floats)) *
+            [sums = sums.row<std::int32_t>(0), stride = sums.stride, of_rows = &scales[top],
+             of_columns = &b.scales[tile.left]](Index row, Lanes at) {
+              return to_floats(load_bits<SignedWords>(sums + row * stride + at.first)) *
                      (load_vector(of_columns + at.first) * Vector<float>(of_rows[row]));
             });
       }
     });
   }
-
- private:
-  using Floats = float __attribute__((vector_size(sizeof(Words))));
-
-  struct Packing {
-    ChannelFactors factors;
-    std::vector<float> scales;  ///< Padded to whole strips.
-    Index strip_bytes;
-
-    void* strip(void* storage, Index index) const {
-      return static_cast<std::byte*>(storage) + index * strip_bytes;
-    }
-  };
 
   std::vector<float> column_squares(Tensor w) const {
     std::vector<float> squares(w.columns);

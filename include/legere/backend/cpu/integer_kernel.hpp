@@ -35,11 +35,12 @@ class IntegerKernel {
   /// `weights` is [strip_width, words].
   virtual void pack_strip(Tensor weights, void* strip) const = 0;
   /// sums [rows, strip_width] = (activations - 128) weightsᵀ. The rows of both have no gaps, and may be read
-  /// and written up to the next row_multiple.
-  virtual void multiply(Tensor activations, const void* strip, Tensor sums) const = 0;
+  /// and written up to the next row_multiple. `upcoming` is what the caller writes next, for the kernel to
+  /// fetch meanwhile.
+  virtual void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
+                        const Tensor& upcoming) const = 0;
 };
 
-using SignedWords = std::int32_t __attribute__((vector_size(sizeof(Words))));
 using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Words))));
 using SignedShorts = std::int16_t __attribute__((vector_size(sizeof(Words))));
 
@@ -120,15 +121,20 @@ class VectorIntegerKernel final : public IntegerKernel {
     auto* to = static_cast<std::uint32_t*>(strip);
     for (Index left = 0; left < strip_width; left += width) {
       for (Index first = 0; first < weights.columns; first += words_per_run, to += run_size) {
-        for (Index column = 0; column < width; ++column) {
-          const std::uint32_t* from = weights.row<std::uint32_t>(left + column) + first;
-#pragma GCC unroll 16
-          for (Index i = 0; i < words_per_run; ++i) to[(i + 1) * width + column] = from[i];
-        }
         for (const Index side : {Index{0}, lanes<float>}) {
+          for (Index word = 0; word < words_per_run; word += lanes<float>) {
+            transpose_square<float>(
+                [=](Index i) {
+                  return std::bit_cast<Vector<float>>(
+                      load_bits<Words>(weights.row<std::uint32_t>(left + side + i) + first + word));
+                },
+                [=](Index i, const Vector<float>& words) {
+                  std::memcpy(to + (word + i + 1) * width + side, &words, sizeof words);
+                });
+          }
           Partial excess{};
           for (Index i = 1; i <= words_per_run; ++i)
-            excess = Steps::step(excess, Words{} + zero_activations, load<Words>(to + i * width + side));
+            excess = Steps::step(excess, Words{} + zero_activations, load_bits<Words>(to + i * width + side));
           const Partial start = -excess;
           std::memcpy(to + side, &start, sizeof start);
         }
@@ -136,9 +142,13 @@ class VectorIntegerKernel final : public IntegerKernel {
     }
   }
 
-  void multiply(Tensor activations, const void* strip, Tensor sums) const override {
+  [[gnu::flatten]] void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
+                                 const Tensor& upcoming) const override {
     for_row_blocks(activations.rows, [&](auto rows, Index row) {
       for (Index left = 0; left < strip_width; left += width) {
+        // A few lines at a time: the processor would stall on more misses than it can track.
+        if (left < upcoming.columns)
+          prefetch(upcoming.column_range(left, std::min(width, upcoming.columns - left)));
         multiply_panel<rows()>(
             activations.row<std::uint32_t>(row), activations.columns,
             static_cast<const std::uint32_t*>(strip) + left * with_starts(activations.columns),
@@ -155,13 +165,6 @@ class VectorIntegerKernel final : public IntegerKernel {
 
   static constexpr Index with_starts(Index words) { return words + words / words_per_run; }
 
-  template <class To>
-  static To load(const void* from) {
-    To value;
-    std::memcpy(&value, from, sizeof value);
-    return value;
-  }
-
   template <int Rows>
   [[gnu::flatten, gnu::noinline]] static void multiply_panel(const std::uint32_t* a, Index words,
                                                              const std::uint32_t* panel, std::int32_t* sums) {
@@ -173,13 +176,13 @@ class VectorIntegerKernel final : public IntegerKernel {
       Partial right[Rows];  // NOLINT(modernize-avoid-c-arrays)
 #pragma GCC unroll 6
       for (int r = 0; r < Rows; ++r) {
-        left[r] = load<Partial>(panel);
-        right[r] = load<Partial>(panel + lanes<float>);
+        left[r] = load_bits<Partial>(panel);
+        right[r] = load_bits<Partial>(panel + lanes<float>);
       }
 #pragma GCC unroll 16
       for (Index i = 0; i < words_per_run; ++i) {
-        const auto w_left = load<Words>(panel + (i + 1) * width);
-        const auto w_right = load<Words>(panel + (i + 1) * width + lanes<float>);
+        const auto w_left = load_bits<Words>(panel + (i + 1) * width);
+        const auto w_right = load_bits<Words>(panel + (i + 1) * width + lanes<float>);
 #pragma GCC unroll 6
         for (int r = 0; r < Rows; ++r) {
           const Words four = Words{} + a[r * words + i];

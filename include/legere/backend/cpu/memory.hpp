@@ -25,13 +25,12 @@ inline Buffer allocate(Index bytes) {
 
 /// Starts to bring a few rows into the cache, where their stride would keep the processor from doing so
 /// itself.
-inline void prefetch(Tensor rows) {
-  const Index bytes = rows.columns * size_of(rows.type);
-  for (Index row = 0; row < rows.rows; ++row) {
-    const auto* first = static_cast<const std::byte*>(rows.row_range(row, 1).data);
-    for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(first + at);
+[[gnu::always_inline]] inline void prefetch(const Tensor& rows) {
+  const Index element = size_of(rows.type);
+  const auto* first = static_cast<const std::byte*>(rows.data);
+  for (Index at = 0; at < rows.columns * element; at += 64) {
+    for (Index row = 0; row < rows.rows; ++row) __builtin_prefetch(first + row * rows.stride * element + at);
   }
-  asm volatile("");  // GCC takes a function of nothing but prefetches for one without effect.
 }
 
 template <class From, class To>

@@ -9,6 +9,7 @@
 #include "legere/backend/cpu/dropout.hpp"
 #include "legere/backend/cpu/libraries.hpp"
 #include "legere/backend/cpu/rows.hpp"
+#include "legere/backend/cpu/shuffle.hpp"
 #include "legere/core/device.hpp"
 
 namespace legere::cpu {
@@ -33,16 +34,13 @@ void norm(int threads, const NormArguments& a) {
       return residual != nullptr ? branch + at.of(residual) : branch;
     };
 
-    V total(0);
-    for_lanes<T>(columns, [&](Lanes at) { total += sum(at); });
-    const Real mean = sum_of_lanes(total) / static_cast<Real>(columns);
-
-    V squares(0);
-    for_lanes<T>(columns, [&](Lanes at) {
-      const V centred = at.within(sum(at) - V(mean));
-      squares += centred * centred;
-    });
-    const Real variance = sum_of_lanes(squares) / static_cast<Real>(columns);
+    const Real mean = sum_along<T>(columns, sum) / static_cast<Real>(columns);
+    const Real variance = sum_along<T>(columns,
+                                       [&](Lanes at) {
+                                         const V centred = at.within(sum(at) - V(mean));
+                                         return centred * centred;
+                                       }) /
+                          static_cast<Real>(columns);
     const Real scale = 1 / std::sqrt(variance + static_cast<Real>(a.epsilon));
 
     const bool keep = static_cast<bool>(a.statistics);
@@ -99,8 +97,8 @@ void norm_backward(int threads, const NormArguments& a, const NormGradients& d) 
       if (d_x != nullptr) at.put(d_x, d_s * at.of(factors));
     });
   });
-  add_column_sums<Real>(1, partial.view().column_range(0, columns), d.gain);
-  add_column_sums<Real>(1, partial.view().column_range(columns, columns), d.shift);
+  add_column_sums<Real>(partial.view().column_range(0, columns), d.gain);
+  add_column_sums<Real>(partial.view().column_range(columns, columns), d.shift);
 }
 
 }  // namespace legere::cpu

@@ -49,7 +49,8 @@ class OnednnIntegerKernel final : public IntegerKernel {
     });
   }
 
-  void multiply(Tensor activations, const void* strip, Tensor sums) const override {
+  void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
+                const Tensor& /*upcoming*/) const override {
     auto* excess = static_cast<std::int32_t*>(const_cast<void*>(strip));
     const Plan& plan = plan_for(round_up(activations.rows, row_multiple), activations.columns);
     onednn::on_threads(1, [&] {

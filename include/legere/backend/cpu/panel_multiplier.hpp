@@ -48,6 +48,8 @@ class PanelMultiplier final : public Multiplier {
     return {matrix, storage, storage};
   }
 
+  bool nests() const override { return true; }
+
   void multiply(const Product& p) const override {
     if (p.b_packing == nullptr) return blas_.multiply(p);
     p.check_shapes();
@@ -74,8 +76,8 @@ class PanelMultiplier final : public Multiplier {
         if (k + depth == p.depth())
           prefetch(p.c.row_range(tile.top + row, rows()).column_range(tile.left, tile.columns));
         for (Index column = 0; column < tile.columns; column += width) {
-          multiply_block<rows()>(a, panel(p.b, tile.left + column).template row<float>(k), width,
-                                 sums.row<float>(row) + column, sums.stride, depth, k > 0);
+          multiply_block<rows()>(RealSums<float>{}, a, panel(p.b, tile.left + column).template row<float>(k),
+                                 width, sums.row<float>(row) + column, sums.stride, depth, k > 0);
         }
         if (k + depth == p.depth())
           finish(p, {tile.top + row, rows(), tile.strip, tile.left, tile.columns},

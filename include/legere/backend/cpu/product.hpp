@@ -19,6 +19,7 @@ struct Product {
   bool add = false;
   Tensor bias{};  ///< Optional, [1, c.columns].
   Activation activation = Activation::none;
+  bool quantized = false;  ///< In int8, on a multiplier that has it.
 
   Index depth() const { return transpose_a ? a.rows : a.columns; }
 
@@ -39,6 +40,8 @@ class Multiplier {
   /// Prepares a weight matrix to be the transposed `b` of many products.
   virtual Operand pack(const OwnedTensor& weight) const = 0;
   virtual Operand pack_unquantized(const OwnedTensor& weight) const { return pack(weight); }
+  /// Whether products by packed weights run well within a parallel loop.
+  virtual bool nests() const { return false; }
   virtual void multiply(const Product& product) const = 0;
 };
 

@@ -54,15 +54,24 @@ struct ChannelFactors {
   /// `squares` are the sums of each input channel's squared weights.
   static ChannelFactors balancing(const std::vector<float>& squares) {
     const float largest = std::max(*std::ranges::max_element(squares), std::numeric_limits<float>::min());
-    const auto n = static_cast<float>(rotation_size(std::ssize(squares)));
-    ChannelFactors factors;
+    ChannelFactors factors = signs(std::ssize(squares));
     for (std::size_t i = 0; i < squares.size(); ++i) {
       // The column's length to the power 3/4. The best power is 1/2 if the activations are all of one size,
       // and 1 if they are large just where the weights are small.
       const float size = std::pow(std::max(squares[i] / largest, 1e-12F), 0.375F);
-      const float d = (RandomKey{}[i].bits & 1U) != 0 ? size : -size;
+      factors.of_activations[i] *= size;
+      factors.of_weights[i] /= size;
+    }
+    return factors;
+  }
+
+  static ChannelFactors signs(Index channels) {
+    const auto n = static_cast<float>(rotation_size(channels));
+    ChannelFactors factors;
+    for (Index i = 0; i < channels; ++i) {
+      const float d = (RandomKey{}[i].bits & 1U) != 0 ? 1 : -1;
       factors.of_activations.push_back(d);
-      factors.of_weights.push_back(1 / (d * n));
+      factors.of_weights.push_back(d / n);
     }
     return factors;
   }
@@ -91,49 +100,41 @@ class Quantizer {
   static constexpr Index width = lanes<float>;
   static constexpr Index quarter = words_per_run;
 
-  template <std::size_t Count>
-  static void butterflies(std::array<V, Count>& values) {
-#pragma GCC unroll 4
-    for (std::size_t distance = 1; distance < Count; distance *= 2) {
-#pragma GCC unroll 16
-      for (std::size_t i = 0; i < Count; ++i) {
-        if ((i & distance) != 0) continue;
-        const V sum = values[i] + values[i + distance];
-        values[i + distance] = values[i] - values[i + distance];
-        values[i] = sum;
-      }
-    }
+  /// The transform across `Count` vectors, which lie `step` apart in `out`. All stay in registers.
+  template <int Count, class Read>
+  static void butterflies(const Read& read, float* out, Index step) {
+    std::array<V, Count> values;
+    unrolled<Count>([&](auto i) { values[i] = read(i); });
+    unrolled<std::countr_zero(unsigned{Count})>([&](auto stage) {
+      unrolled<Count>([&](auto i) {
+        if constexpr (constexpr int partner = i ^ (1 << stage); partner > i) {
+          const V sum = values[i] + values[partner];
+          values[partner] = values[i] - values[partner];
+          values[i] = sum;
+        }
+      });
+    });
+    unrolled<Count>([&](auto i) { store_vector(out + i * step, values[i]); });
   }
 
-  /// The transform of one run, all in registers.
   static void rotate_run(const float* in, const float* factors, float* out) {
-    std::array<V, run_length / width> run;
-#pragma GCC unroll 16
-    for (std::size_t i = 0; i < run.size(); ++i) {
+    const auto within_vector = [=](Index i) {
       V v = load_vector(in + i * width) * load_vector(factors + i * width);
-      for_lane_pairs<float>([&]<class Pairs>(Pairs, int) {
+      for_lane_pairs<float>([&]<class Pairs>(Pairs) {
         v = xsimd::fma(v, shuffled<Pairs::upper_from_second>(V(1), V(-1)), shuffled<Pairs::partner>(v, v));
       });
-      run[i] = v;
-    }
-    butterflies(run);
-#pragma GCC unroll 16
-    for (std::size_t i = 0; i < run.size(); ++i) store_vector(out + i * width, run[i]);
+      return v;
+    };
+    butterflies<run_length / width>(within_vector, out, width);
   }
 
   /// The last stages of the transform, across each `Runs` runs.
-  template <std::size_t Runs>
+  template <int Runs>
   void join_runs() {
     float* const end = rotated_[0] + rotated_.stride();
     for (float* block = rotated_[0]; block < end; block += Runs * run_length) {
-      for (float* at = block; at < block + run_length; at += width) {
-        std::array<V, Runs> across;
-#pragma GCC unroll 4
-        for (std::size_t i = 0; i < Runs; ++i) across[i] = load_vector(at + i * run_length);
-        butterflies(across);
-#pragma GCC unroll 4
-        for (std::size_t i = 0; i < Runs; ++i) store_vector(at + i * run_length, across[i]);
-      }
+      for (float* at = block; at < block + run_length; at += width)
+        butterflies<Runs>([=](Index i) { return load_vector(at + i * run_length); }, at, run_length);
     }
   }
 
@@ -155,33 +156,44 @@ class Quantizer {
   /// The least scale that keeps the bounds. Rounding adds up to sqrt(32) / 2 to a length, and 1 to a pair.
   template <bool BoundsPairs>
   [[gnu::flatten]] float scale() {
-    V largest(0);
+    V largest(0);  // All three are of squares.
     V longest(0);
     V total(0);
     const float* const end = rotated_[0] + rotated_.stride();
-    for (const float* half = rotated_[0]; half < end; half += 2 * quarter) {
+    const auto squares_of = [&](const float* half) {
       V squares(0);
       V own_largest(0);
-#pragma GCC unroll 4
-      for (Index i = 0; i < quarter; i += width) {
-        const V first = load_vector(half + i);
-        const V second = load_vector(half + quarter + i);
-        squares = xsimd::fma(first, first, xsimd::fma(second, second, squares));
-        own_largest = xsimd::max(own_largest, xsimd::max(xsimd::abs(first), xsimd::abs(second)));
-        if constexpr (BoundsPairs) own_largest = xsimd::max(own_largest, xsimd::abs(first + second));
-      }
-      for_lane_pairs<float>(
-          [&]<class Pairs>(Pairs, int) { squares += shuffled<Pairs::partner>(squares, squares); });
+      unrolled<quarter / width>([&](auto i) {
+        const V first = load_vector(half + i * width);
+        const V second = load_vector(half + quarter + i * width);
+        const V first_square = first * first;
+        const V second_square = second * second;
+        V most = xsimd::max(first_square, second_square);
+        if constexpr (BoundsPairs) most = xsimd::max(most, (first + second) * (first + second));
+        squares = i == 0 ? first_square + second_square : squares + (first_square + second_square);
+        own_largest = i == 0 ? most : xsimd::max(own_largest, most);
+      });
       largest = xsimd::max(largest, own_largest);
+      return squares;
+    };
+    for (const float* run = rotated_[0]; run < end; run += run_length) {
+      // The two halves go into the even and the odd lanes of one vector, and are summed together.
+      using Neighbours = LanePairs<1, width>;
+      const V lower = squares_of(run);
+      const V upper = squares_of(run + 2 * quarter);
+      V squares = shuffled<Neighbours::lower_of_both>(lower, upper) +
+                  shuffled<Neighbours::upper_of_both>(lower, upper);
+      for_lane_pairs<float, 2>(
+          [&]<class Pairs>(Pairs) { squares += shuffled<Pairs::partner>(squares, squares); });
       longest = xsimd::max(longest, squares);
       total += squares;
     }
-    V scale = xsimd::max(largest * V(1.0F / 127), xsimd::sqrt(longest) * V(1.0F / 178));
-    for_lane_pairs<float>(
-        [&]<class Pairs>(Pairs, int) { scale = xsimd::max(scale, shuffled<Pairs::partner>(scale, scale)); });
+    const V scale =
+        xsimd::sqrt(across_lanes(xsimd::max(largest * V(1.0F / (127 * 127)), longest * V(1.0F / (178 * 178))),
+                                 [](const V& a, const V& b) { return xsimd::max(a, b); }));
     constexpr float least = 1e-18F;  // What is too small to be squared must round to 0.
-    return std::isfinite(total.get(0)) ? std::max(scale.get(0), least)
-                                       : std::numeric_limits<float>::quiet_NaN();
+    return std::isfinite(total.get(0) + total.get(1)) ? std::max(scale.get(0), least)
+                                                      : std::numeric_limits<float>::quiet_NaN();
   }
 
   [[gnu::flatten]] float round(float scale, std::uint32_t flipped_bits, std::uint32_t* words) {

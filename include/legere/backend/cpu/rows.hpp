@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "legere/backend/cpu/libraries.hpp"
 #include "legere/backend/cpu/memory.hpp"
 #include "legere/backend/cpu/simd.hpp"
 #include "legere/backend/cpu/threads.hpp"
@@ -72,15 +73,26 @@ void scatter_add(int threads, Tensor rows, const Lookup& into) {
   });
 }
 
-/// sums[0, c] += Σ_r x[r, c]
+/// sums[0, c] += Σ_r x[r, c], on the calling thread.
 template <class T>
-void add_column_sums(int threads, Tensor x, Tensor sums) {
+void add_column_sums(Tensor x, Tensor sums) {
   require_shape("column sums", sums, 1, x.columns);
-  const Index width = std::max(columns_per_task, round_up(divide_up(x.columns, threads), 16));
-  for_chunks(threads, x.columns, width, [&](Index left, Index count) {
-    for (Index row = 0; row < x.rows; ++row)
-      add_row(x.row<T>(row) + left, sums.row<RealOf<T>>(0) + left, count);
+  for (Index row = 0; row < x.rows; ++row) add_row(x.row<T>(row), sums.row<RealOf<T>>(0), x.columns);
+}
+
+/// The same on several threads. `prepare(r)` may first change row r, which is then still in the cache.
+template <class T, class Prepare>
+void add_column_sums(int threads, Tensor x, Tensor sums, const Prepare& prepare) {
+  constexpr Index chunk = 2 * rows_per_task;
+  Scratch<RealOf<T>> partial(divide_up(x.rows, chunk), x.columns);
+  for_chunks(threads, x.rows, chunk, [&](Index first, Index count) {
+    zero(partial.view().row_range(first / chunk, 1));
+    for (Index row = first; row < first + count; ++row) {
+      prepare(row);
+      add_row(x.row<T>(row), partial[first / chunk], x.columns);
+    }
   });
+  add_column_sums<RealOf<T>>(partial.view(), sums);
 }
 
 template <class T>

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <numbers>
 #include <type_traits>
+#include <utility>
 #include <xsimd/xsimd.hpp>
 
 #include "legere/core/tensor.hpp"
@@ -41,13 +42,25 @@ To convert(From value) {
 // xsimd converts between widths through memory, so bf16 uses the compilers' own vectors.
 using Halves = std::uint16_t __attribute__((vector_size(2 * lanes<float>)));
 using Words = std::uint32_t __attribute__((vector_size(4 * lanes<float>)));
+using SignedWords = std::int32_t __attribute__((vector_size(sizeof(Words))));
+
+/// A whole vector of any kind, from unaligned memory.
+template <class To>
+[[gnu::always_inline]] inline To load_bits(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+[[gnu::always_inline]] inline Vector<float> to_floats(SignedWords integers) {
+  using Floats = float __attribute__((vector_size(sizeof(Words))));
+  return std::bit_cast<Vector<float>>(__builtin_convertvector(integers, Floats));
+}
 
 template <class T>
 [[gnu::always_inline]] inline Vector<T> load_vector(const T* from) {
   if constexpr (std::is_same_v<T, Bfloat16>) {
-    Halves halves;
-    std::memcpy(&halves, from, sizeof halves);
-    return std::bit_cast<Vector<float>>(__builtin_convertvector(halves, Words) << 16);
+    return std::bit_cast<Vector<float>>(__builtin_convertvector(load_bits<Halves>(from), Words) << 16);
   } else {
     return Vector<T>::load_unaligned(from);
   }
@@ -107,14 +120,12 @@ template <class T, class Body>
   if (first < columns) body(Lanes{first, columns - first});
 }
 
-template <class Real>
-Real sum_of_lanes(const xsimd::batch<Real>& values) {
-  std::array<Real, lanes<Real>> each;
-  store_vector(each.data(), values);
-  for (Index width = lanes<Real> / 2; width > 0; width /= 2) {
-    for (Index i = 0; i < width; ++i) each[i] += each[i + width];
-  }
-  return each[0];
+/// Calls `body` with the constants 0 to Count - 1. Unlike a loop, this lets an array stay in registers.
+template <int Count, class Body>
+[[gnu::always_inline]] inline void unrolled(const Body& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) {
+    (body(std::integral_constant<int, I>{}), ...);
+  }(std::make_integer_sequence<int, Count>{});
 }
 
 /// The elementary functions that core/formulas.hpp asks for. Their fp32 forms are good to a few parts in
@@ -132,13 +143,7 @@ struct Math {
     if constexpr (std::is_same_v<Real, double>) {
       return xsimd::exp(x);
     } else {
-      // e^x = 2^n e^r with |r| <= ln 2 / 2. Adding 1.5 * 2^23 rounds, and leaves n in the lowest bits.
-      const V rounder = constant(0x1.8p23);
-      const V shifted = xsimd::fma(x, constant(std::numbers::log2e), rounder);
-      const V r = xsimd::fma(shifted - rounder, constant(-std::numbers::ln2), x);
-      const V series = polynomial(r, 1.0, 1.0, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720);
-      const V power = std::bit_cast<V>((std::bit_cast<Words>(shifted) + 127U) << 23);
-      return xsimd::select(x < constant(-50), constant(0), series * power);
+      return exp_by_series(x, 1.0, 1.0, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720);
     }
   }
 
@@ -147,21 +152,38 @@ struct Math {
     return xsimd::select(x < constant(0), small, constant(1)) / (constant(1) + small);
   }
 
-  /// Φ(x), given bell = exp(-x² / 2). The fp32 form is Abramowitz and Stegun's 26.2.17.
-  static V normal_cdf(const V& x, [[maybe_unused]] const V& bell) {
+  /// Φ(x). The fp32 form is a minimax fit up to ±5.3, beyond which it leaves [0, 1] for good. It does without
+  /// exp(-x² / 2), whose long chain of steps would keep the processor waiting.
+  static V normal_cdf(const V& x, const V& /*bell*/) {
     if constexpr (std::is_same_v<Real, double>) {
       return constant(0.5) + constant(0.5) * xsimd::erf(x * constant(1 / std::numbers::sqrt2));
     } else {
-      constexpr double density = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
-      const V t = constant(1) / xsimd::fma(xsimd::abs(x), constant(0.2316419), constant(1));
-      const V tail = bell * t *
-                     polynomial(t, 0.319381530 * density, -0.356563782 * density, 1.781477937 * density,
-                                -1.821255978 * density, 1.330274429 * density);
-      return xsimd::select(x < constant(0), tail, constant(1) - tail);
+      const V square = xsimd::min(x * x, constant(36));
+      const V above = polynomial(square, 0.398942254, 0.0329358614, 0.00462799883, 0.000160335404,
+                                 6.37907574e-06, 2.40502761e-08);
+      const V below =
+          polynomial(square, 1.0, 0.24922419, 0.0281388701, 0.00183657651, 7.13526599e-05, 1.23716871e-06);
+      return half_plus(x, above / below);
     }
   }
 
  protected:
+  /// 1/2 + x slope, kept within [0, 1].
+  static V half_plus(const V& x, const V& slope) {
+    return xsimd::min(xsimd::max(xsimd::fma(x, slope, constant(0.5)), constant(0)), constant(1));
+  }
+
+  /// e^x = 2^n e^r with |r| <= ln 2 / 2, given a polynomial for e^r.
+  template <class... Coefficients>
+  static V exp_by_series(const V& x, Coefficients... series) {
+    const V rounder =
+        constant(0x1.8p23 + 127);  // Adding it rounds, and leaves 2^n's exponent in the lowest bits.
+    const V shifted = xsimd::fma(x, constant(std::numbers::log2e), rounder);
+    const V r = xsimd::fma(shifted - rounder, constant(-std::numbers::ln2), x);
+    const V power = std::bit_cast<V>(std::bit_cast<Words>(shifted) << 23);
+    return xsimd::select(x < constant(-50), constant(0), polynomial(r, series...) * power);
+  }
+
   /// Horner's rule, lowest coefficient first.
   template <class... Higher>
   static V polynomial([[maybe_unused]] const V& x, double lowest, Higher... higher) {
@@ -170,6 +192,18 @@ struct Math {
     } else {
       return xsimd::fma(polynomial(x, higher...), x, constant(lowest));
     }
+  }
+};
+
+/// For values that are about to be rounded to integers, which hides errors of 1e-4.
+struct QuickMath : Math<float> {
+  static V exp(const V& x) { return exp_by_series(x, 1.0, 1.0001959, 0.50413124, 0.16517984); }
+
+  /// A minimax fit up to ±4.3, which gives GELU to within 5e-5.
+  static V normal_cdf(const V& x, const V& /*bell*/) {
+    return half_plus(
+        x, polynomial(x * x, 0.398852986, -0.0662256331, 0.00973095831, -0.00108065491, 8.84825472e-05,
+                      -5.1254857e-06, 1.96353253e-07, -4.41987979e-09, 4.39695478e-11));
   }
 };
 

@@ -19,6 +19,9 @@ struct Strided {
   Index row_step;
   Index column_step;
 
+  static Strided of(Tensor matrix, bool transposed) {
+    return {matrix.row<Real>(0), transposed ? 1 : matrix.stride, transposed ? matrix.stride : 1};
+  }
   Strided from(Index row, Index column) const {
     return {data + row * row_step + column * column_step, row_step, column_step};
   }
@@ -40,50 +43,102 @@ void for_row_blocks(Index rows, const Body& body) {
   take(std::integral_constant<int, 1>{});
 }
 
+/// The arithmetic of a block: where its sums start, how they grow, and what they give to c.
+template <class Real>
+struct RealSums {
+  using Element = Real;
+  using Result = Real;
+  using Sum = Vector<Real>;
+
+  static Sum start(const Real* c, bool add) { return add ? load_vector(c) : Sum(0); }
+  static Sum load(const Real* many) { return load_vector(many); }
+  static Sum spread(Real one) { return Sum(one); }
+  static Sum step(const Sum& sum, const Sum& a, const Sum& b) { return xsimd::fma(a, b, sum); }
+  static Sum finish(const Sum& sum, const Real* /*c*/, bool /*add*/) { return sum; }
+};
+
 /// One block of c, held in registers.
-template <int Rows, class Real>
-[[gnu::always_inline]] inline void multiply_block(Strided<Real> a, const Real* b, Index b_stride, Real* c,
-                                                  Index c_stride, Index depth, bool add) {
-  using V = Vector<Real>;
-  V left[Rows];   // NOLINT(modernize-avoid-c-arrays)
-  V right[Rows];  // NOLINT(modernize-avoid-c-arrays)
+template <int Rows, class Sums, class Element = typename Sums::Element, class Real = typename Sums::Result>
+[[gnu::always_inline]] inline void multiply_block(Sums sums, Strided<Element> a, const Element* b,
+                                                  Index b_stride, Real* c, Index c_stride, Index depth,
+                                                  bool add) {
+  using Sum = typename Sums::Sum;
+  Sum left[Rows];   // NOLINT(modernize-avoid-c-arrays)
+  Sum right[Rows];  // NOLINT(modernize-avoid-c-arrays)
 #pragma GCC unroll 6
   for (int r = 0; r < Rows; ++r) {
-    left[r] = add ? load_vector(c + r * c_stride) : V(0);
-    right[r] = add ? load_vector(c + r * c_stride + lanes<Real>) : V(0);
+    left[r] = sums.start(c + r * c_stride, add);
+    right[r] = sums.start(c + r * c_stride + lanes<Real>, add);
   }
-  const Real* column = a.data;
+  const Element* column = a.data;
 #pragma GCC unroll 4
   for (Index k = 0; k < depth; ++k, column += a.column_step, b += b_stride) {
-    const V b_left = load_vector(b);
-    const V b_right = load_vector(b + lanes<Real>);
+    const auto b_left = sums.load(b);
+    const auto b_right = sums.load(b + lanes<Real>);
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
-      const V factor(column[r * a.row_step]);
-      left[r] = xsimd::fma(factor, b_left, left[r]);
-      right[r] = xsimd::fma(factor, b_right, right[r]);
+      const Sum factor = sums.spread(column[r * a.row_step]);
+      left[r] = sums.step(left[r], factor, b_left);
+      right[r] = sums.step(right[r], factor, b_right);
     }
   }
 #pragma GCC unroll 6
   for (int r = 0; r < Rows; ++r) {
-    store_vector(c + r * c_stride, left[r]);
-    store_vector(c + r * c_stride + lanes<Real>, right[r]);
+    Real* const own = c + r * c_stride;
+    store_vector(own, sums.finish(left[r], own, add));
+    store_vector(own + lanes<Real>, sums.finish(right[r], own + lanes<Real>, add));
   }
 }
 
+/// The rows of b that one block sums over. They stay in the first cache.
+inline constexpr Index depth_at_once = 64;
+
 /// c = a b, or with `add`, c += a b, where a is [c.rows, b.rows].
-template <class Real>
-void small_product(Strided<Real> a, Tensor b, Tensor c, bool add) {
-  constexpr Index depth_at_once = 64;  // Keeps the slice of b in the first cache.
+template <class Sums>
+void small_product(Sums sums, Strided<typename Sums::Element> a, Tensor b, Tensor c, bool add) {
+  using Real = typename Sums::Result;
   for (Index k = 0; k < b.rows; k += depth_at_once) {
     const Index depth = std::min(depth_at_once, b.rows - k);
     for_row_blocks(c.rows, [&](auto rows, Index row) {
       for (Index column = 0; column < c.columns; column += panel_width<Real>) {
-        multiply_block<rows()>(a.from(row, k), b.row<Real>(k) + column, b.stride, c.row<Real>(row) + column,
-                               c.stride, depth, add || k > 0);
+        multiply_block<rows()>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column, b.stride,
+                               c.row<Real>(row) + column, c.stride, depth, add || k > 0);
       }
     });
   }
 }
+
+/// For a side that is rounded to integers: their largest, and a bound on the values, if one is known.
+struct Rounding {
+  int steps = 0;
+  double bound = 0;
+};
+
+/// One side of a small product: a matrix, and whether the product sums along its rows or down its columns.
+/// This form reads the matrix where it lies. pair_product.hpp has the other, which rounds it.
+template <class Real>
+class PlainFactor {
+ public:
+  using Functions = Math<Real>;
+
+  /// The largest matrix that it will be given.
+  PlainFactor(Index /*rows*/, Index /*columns*/) {}
+
+  /// The columns are whole panels.
+  void along_rows(Tensor matrix, Rounding /*unused*/) { *this = {matrix, false}; }
+  /// `depth` is the other side's; rows that this one lacks count as zeros.
+  void down_columns(Tensor matrix, Index /*depth*/, Rounding /*unused*/) { *this = {matrix, true}; }
+
+  /// c = this b, or with `add`, c += this b. The sums run down b's columns.
+  void multiply(const PlainFactor& b, Tensor c, bool add) const {
+    small_product(RealSums<Real>{}, Strided<Real>::of(matrix_, down_), b.matrix_, c, add);
+  }
+
+ private:
+  PlainFactor(Tensor matrix, bool down) : matrix_(matrix), down_(down) {}
+
+  Tensor matrix_{};
+  bool down_ = false;
+};
 
 }  // namespace legere::cpu

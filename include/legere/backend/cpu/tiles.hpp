@@ -29,8 +29,10 @@ template <class Sum, class Body>
 void for_tiles(int threads, Tensor c, const Tiling& tiling, const Body& body) {
   constexpr Index tasks_per_thread = 8;  // Enough that the last ones end nearly together.
   const Index strips = divide_up(c.columns, tiling.strip_width);
-  const Index bands =
-      std::max(divide_up(c.rows, tiling.most_rows), divide_up(tasks_per_thread * threads, strips));
+  const Index sharing = omp_in_parallel() != 0 ? 1 : threads;
+  Index bands = std::max(divide_up(c.rows, tiling.most_rows), divide_up(tasks_per_thread * sharing, strips));
+  // Each thread then has rows of its own, if there are enough to repay its reading all the weights.
+  if (c.rows >= 128 * sharing) bands = round_up(bands, sharing);
   const Index height = round_up(divide_up(c.rows, bands), tiling.row_multiple);
   run_workers(threads, divide_up(c.rows, height) * strips, [&] {
     return [&, sums = Scratch<Sum>(height, tiling.strip_width)](Index task) mutable {
@@ -43,11 +45,18 @@ void for_tiles(int threads, Tensor c, const Tiling& tiling, const Body& body) {
   });
 }
 
-/// c = activation(product + bias) on a tile, where `product(row of the tile, Lanes)` gives one vector.
+/// c = activation(product + bias), or c += product, on a tile, where `product(row of the tile, Lanes)` gives
+/// one vector.
 template <class Functions, class Source>
 [[gnu::flatten]] void finish_tile(const Product& p, const Tile& tile, const Source& product) {
   const float* bias = p.bias ? p.bias.row<float>(0) + tile.left : nullptr;
   const Tensor out = p.c.row_range(tile.top, tile.rows).column_range(tile.left, tile.columns);
+  if (p.add) {
+    return for_lanes<float>(out.columns, [=](Lanes at) {
+      for (Index row = 0; row < out.rows; ++row)
+        at.put(out.row<float>(row), at.of(out.row<float>(row)) + product(row, at));
+    });
+  }
   with_activation(p.activation, [=](auto kind) {
     for_lanes<float>(out.columns, [=](Lanes at) {
       const Vector<float> own_bias = bias != nullptr ? at.of(bias) : Vector<float>(0);

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <vector>
 
-#include "legere/backend/cpu/simd.hpp"
+#include "legere/backend/cpu/shuffle.hpp"
 #include "legere/backend/cpu/threads.hpp"
 #include "legere/core/device.hpp"
 
@@ -17,9 +17,8 @@ double sum_of_squares(int threads, Tensor flat) {
   std::vector<double> partial(divide_up(flat.columns, elements_per_task));
   for_chunks(threads, flat.columns, elements_per_task, [&](Index first, Index count) {
     const Real* values = flat.row<Real>(0) + first;
-    Vector<Real> sum(0);
-    for_lanes<Real>(count, [&](Lanes at) { sum += at.of(values) * at.of(values); });
-    partial[first / elements_per_task] = sum_of_lanes(sum);
+    partial[first / elements_per_task] =
+        sum_along<Real>(count, [=](Lanes at) { return at.of(values) * at.of(values); });
   });
   return std::accumulate(partial.begin(), partial.end(), 0.0);
 }

@@ -81,7 +81,7 @@ std::shared_ptr<const Device> open(Precision precision, std::optional<int> index
 /// Runs on an NVIDIA GPU, Ampere or later: in bf16 over fp32 master weights, unless told otherwise.
 template <Precision P = Precision::automatic>
 struct Cuda {
-  static_assert(P != Int8, "Only the CPU has int8: use Cpu<Int8>.");
+  static_assert(P != Int8 && P != Int8Training, "Only the CPU has int8: use Cpu<Int8>.");
   static_assert(P != Fp64, "The GPU runs in Bf16, Fp32 or Fp8.");
 
   std::optional<int> index{};  ///< Which GPU; the first that can run this precision unless given.

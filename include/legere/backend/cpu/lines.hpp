@@ -1,0 +1,66 @@
+// The vectors along which a product sums: the rows of a matrix, or its columns.
+#pragma once
+
+#include <algorithm>
+
+#include "legere/backend/cpu/libraries.hpp"
+#include "legere/backend/cpu/memory.hpp"
+#include "legere/backend/cpu/shuffle.hpp"
+
+namespace legere::cpu {
+
+struct Lines {
+  Tensor matrix{};
+  bool are_columns = false;
+
+  Index count() const { return are_columns ? matrix.columns : matrix.rows; }
+  Index length() const { return are_columns ? matrix.rows : matrix.columns; }
+
+  /// A stretch of every line.
+  Lines part(Index first, Index size) const {
+    return {are_columns ? matrix.row_range(first, size) : matrix.column_range(first, size), are_columns};
+  }
+};
+
+/// Gives lines as fp32 without gaps. Each thread needs its own.
+class LineReader {
+ public:
+  /// The padding keeps the copies' rows from sharing their places in the cache.
+  explicit LineReader(const Lines& lines)
+      : lines_(lines), copies_(lines.are_columns ? at_once : 1, round_up(lines.length(), 32) + 16) {}
+
+  /// Calls `body(line, values)` on `count` lines from `first` on.
+  template <class Body>
+  void read(Index first, Index count, const Body& body) {
+    for (Index line = first; line < first + count; ++line) {
+      const Index place = (line - first) % at_once;
+      if (lines_.are_columns && place == 0) copy_columns(line, std::min(at_once, first + count - line));
+      body(line, lines_.are_columns ? copies_[place] : row(line));
+    }
+  }
+
+ private:
+  static constexpr Index at_once = 16;  ///< A cache line of each row.
+
+  const float* row(Index index) {
+    if (lines_.matrix.type == DType::fp32) return lines_.matrix.row<float>(index);
+    copy(lines_.matrix.row_range(index, 1), copies_.view().column_range(0, lines_.length()));
+    return copies_[0];
+  }
+
+  void copy_columns(Index first, Index count) {
+    constexpr Index step = lanes<float>;
+    constexpr Index ahead = 32;
+    const Tensor from = lines_.matrix.column_range(first, count);
+    for (Index top = 0; top < from.rows; top += step) {
+      if (top + ahead + step <= from.rows) prefetch(from.row_range(top + ahead, step));
+      const Index rows = std::min(step, from.rows - top);
+      transpose<float>(from.row_range(top, rows), copies_.view().column_range(top, rows));
+    }
+  }
+
+  Lines lines_;
+  Scratch<float> copies_;
+};
+
+}  // namespace legere::cpu
