@@ -11839,15 +11839,14 @@ struct RecAdam {
 }  // namespace legere
 
 // ==== legere/backend/cpu/simd.hpp
-// Vectors of the width that the compiler flags allow: loads and stores in any storage type, and elementary
-// functions. Arithmetic is in fp32 (or fp64); bf16 exists only in memory.
+// Vectors of the width that the compiler flags allow: loads and stores in any storage type.
+// Arithmetic is in fp32 (or fp64); bf16 exists only in memory.
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
-#include <numbers>
 #include <type_traits>
 #include <utility>
 #include <xsimd/xsimd.hpp>
@@ -11966,85 +11965,6 @@ template <int Count, class Body>
   }(std::make_integer_sequence<int, Count>{});
 }
 
-/// The elementary functions that core/formulas.hpp asks for. Their fp32 forms are good to a few parts in
-/// 10^7.
-template <class Real>
-struct Math {
-  using V = xsimd::batch<Real>;
-
-  static V constant(double value) { return V(static_cast<Real>(value)); }
-  static V sqrt(const V& x) { return xsimd::sqrt(x); }
-  static V step(const V& x) { return xsimd::select(x > constant(0), constant(1), constant(0)); }
-
-  /// For x up to 80. In fp32 it is 0 below -50, which keeps slow subnormal numbers out of the products.
-  static V exp(const V& x) {
-    if constexpr (std::is_same_v<Real, double>) {
-      return xsimd::exp(x);
-    } else {
-      return exp_by_series(x, 1.0, 1.0, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720);
-    }
-  }
-
-  static V sigmoid(const V& x) {
-    const V small = exp(-xsimd::abs(x));
-    return xsimd::select(x < constant(0), small, constant(1)) / (constant(1) + small);
-  }
-
-  /// Φ(x). The fp32 form is a minimax fit up to ±5.3, beyond which it leaves [0, 1] for good. It does without
-  /// exp(-x² / 2), whose long chain of steps would keep the processor waiting.
-  static V normal_cdf(const V& x, const V& /*bell*/) {
-    if constexpr (std::is_same_v<Real, double>) {
-      return constant(0.5) + constant(0.5) * xsimd::erf(x * constant(1 / std::numbers::sqrt2));
-    } else {
-      const V square = xsimd::min(x * x, constant(36));
-      const V above = polynomial(square, 0.398942254, 0.0329358614, 0.00462799883, 0.000160335404,
-                                 6.37907574e-06, 2.40502761e-08);
-      const V below =
-          polynomial(square, 1.0, 0.24922419, 0.0281388701, 0.00183657651, 7.13526599e-05, 1.23716871e-06);
-      return half_plus(x, above / below);
-    }
-  }
-
- protected:
-  /// 1/2 + x slope, kept within [0, 1].
-  static V half_plus(const V& x, const V& slope) {
-    return xsimd::min(xsimd::max(xsimd::fma(x, slope, constant(0.5)), constant(0)), constant(1));
-  }
-
-  /// e^x = 2^n e^r with |r| <= ln 2 / 2, given a polynomial for e^r.
-  template <class... Coefficients>
-  static V exp_by_series(const V& x, Coefficients... series) {
-    const V rounder =
-        constant(0x1.8p23 + 127);  // Adding it rounds, and leaves 2^n's exponent in the lowest bits.
-    const V shifted = xsimd::fma(x, constant(std::numbers::log2e), rounder);
-    const V r = xsimd::fma(shifted - rounder, constant(-std::numbers::ln2), x);
-    const V power = std::bit_cast<V>(std::bit_cast<Words>(shifted) << 23);
-    return xsimd::select(x < constant(-50), constant(0), polynomial(r, series...) * power);
-  }
-
-  /// Horner's rule, lowest coefficient first.
-  template <class... Higher>
-  static V polynomial([[maybe_unused]] const V& x, double lowest, Higher... higher) {
-    if constexpr (sizeof...(higher) == 0) {
-      return constant(lowest);
-    } else {
-      return xsimd::fma(polynomial(x, higher...), x, constant(lowest));
-    }
-  }
-};
-
-/// For values that are about to be rounded to integers, which hides errors of 1e-4.
-struct QuickMath : Math<float> {
-  static V exp(const V& x) { return exp_by_series(x, 1.0, 1.0001959, 0.50413124, 0.16517984); }
-
-  /// A minimax fit up to ±4.3, which gives GELU to within 5e-5.
-  static V normal_cdf(const V& x, const V& /*bell*/) {
-    return half_plus(
-        x, polynomial(x * x, 0.398852986, -0.0662256331, 0.00973095831, -0.00108065491, 8.84825472e-05,
-                      -5.1254857e-06, 1.96353253e-07, -4.41987979e-09, 4.39695478e-11));
-  }
-};
-
 /// Calls `body(T{})` with the type that `type` names, which must be Stored or its RealOf.
 template <class Stored, class Body>
 void with_element_type(DType type, const Body& body) {
@@ -12083,7 +12003,7 @@ class ThreadCount {
 
 /// Hands out the tasks 0 to count - 1. Each thread has a stretch of them, and then helps the others. Tasks go
 /// in the order of their rows, so a core mostly reads what it wrote in the operation before: fetching that
-/// from a core with another last cache can take as long as the arithmetic.
+/// from a core with another last cache is slow.
 class TaskShares {
  public:
   TaskShares(int threads, Index count) : shares_(threads) {
@@ -12279,6 +12199,244 @@ class Scratch {
  private:
   using Matrix = xt::xtensor<T, 2, xt::layout_type::row_major, xsimd::aligned_allocator<T, 64>>;
   Matrix values_;
+};
+
+}  // namespace legere::cpu
+
+// ==== legere/backend/cpu/math.hpp
+// The elementary functions on vectors that core/formulas.hpp asks for.
+
+#include <bit>
+#include <numbers>
+#include <type_traits>
+
+namespace legere::cpu {
+
+/// The fp32 forms are good to a few parts in 10^7.
+template <class Real>
+struct Math {
+  using V = xsimd::batch<Real>;
+
+  static V constant(double value) { return V(static_cast<Real>(value)); }
+  static V sqrt(const V& x) { return xsimd::sqrt(x); }
+  static V step(const V& x) { return xsimd::select(x > constant(0), constant(1), constant(0)); }
+
+  /// For x up to 80. In fp32 it is 0 below -50, which keeps slow subnormal numbers out of the products.
+  static V exp(const V& x) {
+    if constexpr (std::is_same_v<Real, double>) {
+      return xsimd::exp(x);
+    } else {
+      return exp_by_series(x, 1.0, 1.0, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120, 1.0 / 720);
+    }
+  }
+
+  static V sigmoid(const V& x) {
+    const V small = exp(-xsimd::abs(x));
+    return xsimd::select(x < constant(0), small, constant(1)) / (constant(1) + small);
+  }
+
+  /// Φ(x). The fp32 form is a minimax fit up to ±5.3, beyond which it leaves [0, 1] for good. It does without
+  /// exp(-x² / 2), whose long chain of steps would keep the processor waiting.
+  static V normal_cdf(const V& x, const V& /*bell*/) {
+    if constexpr (std::is_same_v<Real, double>) {
+      return constant(0.5) + constant(0.5) * xsimd::erf(x * constant(1 / std::numbers::sqrt2));
+    } else {
+      const V square = xsimd::min(x * x, constant(36));
+      const V above = polynomial(square, 0.398942254, 0.0329358614, 0.00462799883, 0.000160335404,
+                                 6.37907574e-06, 2.40502761e-08);
+      const V below =
+          polynomial(square, 1.0, 0.24922419, 0.0281388701, 0.00183657651, 7.13526599e-05, 1.23716871e-06);
+      return half_plus(x, above / below);
+    }
+  }
+
+ protected:
+  /// 1/2 + x slope, kept within [0, 1].
+  static V half_plus(const V& x, const V& slope) {
+    return xsimd::min(xsimd::max(xsimd::fma(x, slope, constant(0.5)), constant(0)), constant(1));
+  }
+
+  /// e^x = 2^n e^r with |r| <= ln 2 / 2, given a polynomial for e^r.
+  template <class... Coefficients>
+  static V exp_by_series(const V& x, Coefficients... series) {
+    const V rounder =
+        constant(0x1.8p23 + 127);  // Adding it rounds, and leaves 2^n's exponent in the lowest bits.
+    const V shifted = xsimd::fma(x, constant(std::numbers::log2e), rounder);
+    const V r = xsimd::fma(shifted - rounder, constant(-std::numbers::ln2), x);
+    const V power = std::bit_cast<V>(std::bit_cast<Words>(shifted) << 23);
+    return xsimd::select(x < constant(-50), constant(0), polynomial(r, series...) * power);
+  }
+
+  /// Horner's rule, lowest coefficient first.
+  template <class... Higher>
+  static V polynomial([[maybe_unused]] const V& x, double lowest, Higher... higher) {
+    if constexpr (sizeof...(higher) == 0) {
+      return constant(lowest);
+    } else {
+      return xsimd::fma(polynomial(x, higher...), x, constant(lowest));
+    }
+  }
+};
+
+/// For values that are about to be rounded to integers, which hides errors of 1e-4.
+struct QuickMath : Math<float> {
+  static V exp(const V& x) { return exp_by_series(x, 1.0, 1.0001959, 0.50413124, 0.16517984); }
+
+  /// A minimax fit up to ±4.3, which gives GELU to within 5e-5.
+  static V normal_cdf(const V& x, const V& /*bell*/) {
+    return half_plus(
+        x, polynomial(x * x, 0.398852986, -0.0662256331, 0.00973095831, -0.00108065491, 8.84825472e-05,
+                      -5.1254857e-06, 1.96353253e-07, -4.41987979e-09, 4.39695478e-11));
+  }
+};
+
+}  // namespace legere::cpu
+
+// ==== legere/backend/cpu/small_product.hpp
+// Products of matrices that fit in a core's cache, as one head's attention needs them. At these sizes a
+// BLAS call spends much of its time packing; this kernel reads its operands where they lie.
+
+#include <algorithm>
+
+namespace legere::cpu {
+
+/// The number of columns that a small product computes at once. Its operands are padded to a multiple of it.
+template <class Real>
+inline constexpr Index panel_width = 2 * lanes<Real>;
+
+/// Element (r, c) is data[r * row_step + c * column_step], which makes a transpose free.
+template <class Real>
+struct Strided {
+  const Real* data;
+  Index row_step;
+  Index column_step;
+
+  static Strided of(Tensor matrix, bool transposed) {
+    return {matrix.row<Real>(0), transposed ? 1 : matrix.stride, transposed ? matrix.stride : 1};
+  }
+  Strided from(Index row, Index column) const {
+    return {data + row * row_step + column * column_step, row_step, column_step};
+  }
+};
+
+/// Six rows of two vectors leave four of AVX2's sixteen registers for operands.
+inline constexpr int block_rows = 6;
+
+/// Covers the rows with blocks, and calls `body(height as a constant, first row)` on each.
+template <class Body>
+void for_row_blocks(Index rows, const Body& body) {
+  Index row = 0;
+  const auto take = [&](auto height) {
+    for (; row + height() <= rows; row += height()) body(height, row);
+  };
+  take(std::integral_constant<int, block_rows>{});
+  take(std::integral_constant<int, 4>{});
+  take(std::integral_constant<int, 2>{});
+  take(std::integral_constant<int, 1>{});
+}
+
+/// The arithmetic of a block: where its sums start, how they grow, and what they give to c.
+template <class Real>
+struct RealSums {
+  using Element = Real;
+  using Result = Real;
+  using Sum = Vector<Real>;
+
+  static Sum start(const Real* c, bool add) { return add ? load_vector(c) : Sum(0); }
+  static Sum load(const Real* many) { return load_vector(many); }
+  static Sum spread(Real one) { return Sum(one); }
+  static Sum step(const Sum& sum, const Sum& a, const Sum& b) { return xsimd::fma(a, b, sum); }
+  static Sum finish(const Sum& sum, const Real* /*c*/, bool /*add*/) { return sum; }
+};
+
+/// One block of c, held in registers.
+template <int Rows, class Sums, class Element = typename Sums::Element, class Real = typename Sums::Result>
+[[gnu::always_inline]] inline void multiply_block(Sums sums, Strided<Element> a, const Element* b,
+                                                  Index b_stride, Real* c, Index c_stride, Index depth,
+                                                  bool add) {
+  using Sum = typename Sums::Sum;
+  Sum left[Rows];   // NOLINT(modernize-avoid-c-arrays)
+  Sum right[Rows];  // NOLINT(modernize-avoid-c-arrays)
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) {
+    left[r] = sums.start(c + r * c_stride, add);
+    right[r] = sums.start(c + r * c_stride + lanes<Real>, add);
+  }
+  const Element* column = a.data;
+#pragma GCC unroll 4
+  for (Index k = 0; k < depth; ++k, column += a.column_step, b += b_stride) {
+    const auto b_left = sums.load(b);
+    const auto b_right = sums.load(b + lanes<Real>);
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      const Sum factor = sums.spread(column[r * a.row_step]);
+      left[r] = sums.step(left[r], factor, b_left);
+      right[r] = sums.step(right[r], factor, b_right);
+    }
+  }
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) {
+    Real* const own = c + r * c_stride;
+    store_vector(own, sums.finish(left[r], own, add));
+    store_vector(own + lanes<Real>, sums.finish(right[r], own + lanes<Real>, add));
+  }
+}
+
+/// The rows of b that one block sums over. They stay in the first cache.
+inline constexpr Index depth_at_once = 64;
+
+/// c = a b, or with `add`, c += a b, where a is [c.rows, b.rows].
+template <class Sums>
+void small_product(Sums sums, Strided<typename Sums::Element> a, Tensor b, Tensor c, bool add) {
+  using Real = typename Sums::Result;
+  for (Index k = 0; k < b.rows; k += depth_at_once) {
+    const Index depth = std::min(depth_at_once, b.rows - k);
+    for_row_blocks(c.rows, [&](auto rows, Index row) {
+      for (Index column = 0; column < c.columns; column += panel_width<Real>) {
+        multiply_block<rows()>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column, b.stride,
+                               c.row<Real>(row) + column, c.stride, depth, add || k > 0);
+      }
+    });
+  }
+}
+
+}  // namespace legere::cpu
+
+// ==== legere/backend/cpu/plain_factor.hpp
+// One side of a small product: a matrix, and whether the product sums along its rows or down its columns.
+// This form reads the matrix where it lies. pair_factor.hpp has the other, which rounds it.
+
+namespace legere::cpu {
+
+/// For a side that is rounded to integers: their largest, and a bound on the values, if one is known.
+struct Rounding {
+  int steps = 0;
+  double bound = 0;
+};
+
+template <class Real>
+class PlainFactor {
+ public:
+  using Functions = Math<Real>;
+
+  /// The largest matrix that it will be given.
+  PlainFactor(Index /*rows*/, Index /*columns*/) {}
+
+  /// The columns are whole panels.
+  void along_rows(Tensor matrix, Rounding /*unused*/) { *this = {matrix, false}; }
+  /// `depth` is the other side's; rows that this one lacks count as zeros.
+  void down_columns(Tensor matrix, Index /*depth*/, Rounding /*unused*/) { *this = {matrix, true}; }
+
+  /// c = this b, or with `add`, c += this b. The sums run down b's columns.
+  void multiply(const PlainFactor& b, Tensor c, bool add) const {
+    small_product(RealSums<Real>{}, Strided<Real>::of(matrix_, down_), b.matrix_, c, add);
+  }
+
+ private:
+  PlainFactor(Tensor matrix, bool down) : matrix_(matrix), down_(down) {}
+
+  Tensor matrix_{};
+  bool down_ = false;
 };
 
 }  // namespace legere::cpu
@@ -12575,149 +12733,6 @@ template <class T>
       to.row<Real>(column)[row] = factor * convert<Real>(from.row<T>(row)[column]);
   }
 }
-
-}  // namespace legere::cpu
-
-// ==== legere/backend/cpu/small_product.hpp
-// Products of matrices that fit in a core's cache, as one head's attention needs them. At these sizes a
-// BLAS call spends much of its time packing; this kernel reads its operands where they lie.
-
-#include <algorithm>
-
-namespace legere::cpu {
-
-/// The number of columns that a small product computes at once. Its operands are padded to a multiple of it.
-template <class Real>
-inline constexpr Index panel_width = 2 * lanes<Real>;
-
-/// Element (r, c) is data[r * row_step + c * column_step], which makes a transpose free.
-template <class Real>
-struct Strided {
-  const Real* data;
-  Index row_step;
-  Index column_step;
-
-  static Strided of(Tensor matrix, bool transposed) {
-    return {matrix.row<Real>(0), transposed ? 1 : matrix.stride, transposed ? matrix.stride : 1};
-  }
-  Strided from(Index row, Index column) const {
-    return {data + row * row_step + column * column_step, row_step, column_step};
-  }
-};
-
-/// Six rows of two vectors leave four of AVX2's sixteen registers for operands.
-inline constexpr int block_rows = 6;
-
-/// Covers the rows with blocks, and calls `body(height as a constant, first row)` on each.
-template <class Body>
-void for_row_blocks(Index rows, const Body& body) {
-  Index row = 0;
-  const auto take = [&](auto height) {
-    for (; row + height() <= rows; row += height()) body(height, row);
-  };
-  take(std::integral_constant<int, block_rows>{});
-  take(std::integral_constant<int, 4>{});
-  take(std::integral_constant<int, 2>{});
-  take(std::integral_constant<int, 1>{});
-}
-
-/// The arithmetic of a block: where its sums start, how they grow, and what they give to c.
-template <class Real>
-struct RealSums {
-  using Element = Real;
-  using Result = Real;
-  using Sum = Vector<Real>;
-
-  static Sum start(const Real* c, bool add) { return add ? load_vector(c) : Sum(0); }
-  static Sum load(const Real* many) { return load_vector(many); }
-  static Sum spread(Real one) { return Sum(one); }
-  static Sum step(const Sum& sum, const Sum& a, const Sum& b) { return xsimd::fma(a, b, sum); }
-  static Sum finish(const Sum& sum, const Real* /*c*/, bool /*add*/) { return sum; }
-};
-
-/// One block of c, held in registers.
-template <int Rows, class Sums, class Element = typename Sums::Element, class Real = typename Sums::Result>
-[[gnu::always_inline]] inline void multiply_block(Sums sums, Strided<Element> a, const Element* b,
-                                                  Index b_stride, Real* c, Index c_stride, Index depth,
-                                                  bool add) {
-  using Sum = typename Sums::Sum;
-  Sum left[Rows];   // NOLINT(modernize-avoid-c-arrays)
-  Sum right[Rows];  // NOLINT(modernize-avoid-c-arrays)
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    left[r] = sums.start(c + r * c_stride, add);
-    right[r] = sums.start(c + r * c_stride + lanes<Real>, add);
-  }
-  const Element* column = a.data;
-#pragma GCC unroll 4
-  for (Index k = 0; k < depth; ++k, column += a.column_step, b += b_stride) {
-    const auto b_left = sums.load(b);
-    const auto b_right = sums.load(b + lanes<Real>);
-#pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
-      const Sum factor = sums.spread(column[r * a.row_step]);
-      left[r] = sums.step(left[r], factor, b_left);
-      right[r] = sums.step(right[r], factor, b_right);
-    }
-  }
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    Real* const own = c + r * c_stride;
-    store_vector(own, sums.finish(left[r], own, add));
-    store_vector(own + lanes<Real>, sums.finish(right[r], own + lanes<Real>, add));
-  }
-}
-
-/// The rows of b that one block sums over. They stay in the first cache.
-inline constexpr Index depth_at_once = 64;
-
-/// c = a b, or with `add`, c += a b, where a is [c.rows, b.rows].
-template <class Sums>
-void small_product(Sums sums, Strided<typename Sums::Element> a, Tensor b, Tensor c, bool add) {
-  using Real = typename Sums::Result;
-  for (Index k = 0; k < b.rows; k += depth_at_once) {
-    const Index depth = std::min(depth_at_once, b.rows - k);
-    for_row_blocks(c.rows, [&](auto rows, Index row) {
-      for (Index column = 0; column < c.columns; column += panel_width<Real>) {
-        multiply_block<rows()>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column, b.stride,
-                               c.row<Real>(row) + column, c.stride, depth, add || k > 0);
-      }
-    });
-  }
-}
-
-/// For a side that is rounded to integers: their largest, and a bound on the values, if one is known.
-struct Rounding {
-  int steps = 0;
-  double bound = 0;
-};
-
-/// One side of a small product: a matrix, and whether the product sums along its rows or down its columns.
-/// This form reads the matrix where it lies. pair_product.hpp has the other, which rounds it.
-template <class Real>
-class PlainFactor {
- public:
-  using Functions = Math<Real>;
-
-  /// The largest matrix that it will be given.
-  PlainFactor(Index /*rows*/, Index /*columns*/) {}
-
-  /// The columns are whole panels.
-  void along_rows(Tensor matrix, Rounding /*unused*/) { *this = {matrix, false}; }
-  /// `depth` is the other side's; rows that this one lacks count as zeros.
-  void down_columns(Tensor matrix, Index /*depth*/, Rounding /*unused*/) { *this = {matrix, true}; }
-
-  /// c = this b, or with `add`, c += this b. The sums run down b's columns.
-  void multiply(const PlainFactor& b, Tensor c, bool add) const {
-    small_product(RealSums<Real>{}, Strided<Real>::of(matrix_, down_), b.matrix_, c, add);
-  }
-
- private:
-  PlainFactor(Tensor matrix, bool down) : matrix_(matrix), down_(down) {}
-
-  Tensor matrix_{};
-  bool down_ = false;
-};
 
 }  // namespace legere::cpu
 
@@ -14476,7 +14491,7 @@ class OnednnMultiplier final : public Multiplier {
 
 #endif
 
-// ==== legere/backend/cpu/pair_product.hpp
+// ==== legere/backend/cpu/pair_factor.hpp
 // Small products in 16-bit integers, for the attention of a quantized encoder. x86 multiplies two of them
 // where it would one float. Each matrix has one scale, which comes from its largest magnitude.
 //
@@ -14484,6 +14499,7 @@ class OnednnMultiplier final : public Multiplier {
 // A block adds up 128 products in 32 bits, so the steps of the two sides may multiply to 2^24.
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -14522,7 +14538,7 @@ struct PairSums {
   }
 };
 
-/// PlainFactor's twin.
+/// Its members are those of PlainFactor.
 class PairFactor {
  public:
   using Functions = QuickMath;

@@ -1,7 +1,7 @@
 // Activations along rows, forward and backward.
 #pragma once
 
-#include "legere/backend/cpu/simd.hpp"
+#include "legere/backend/cpu/math.hpp"
 #include "legere/core/formulas.hpp"
 
 namespace legere::cpu {

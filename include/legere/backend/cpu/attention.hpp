@@ -15,9 +15,9 @@
 
 #include "legere/backend/cpu/dropout.hpp"
 #include "legere/backend/cpu/libraries.hpp"
+#include "legere/backend/cpu/plain_factor.hpp"
 #include "legere/backend/cpu/rows.hpp"
 #include "legere/backend/cpu/shuffle.hpp"
-#include "legere/backend/cpu/small_product.hpp"
 #include "legere/core/device.hpp"
 
 namespace legere::cpu {

@@ -14,7 +14,7 @@
 #include "legere/backend/cpu/norm.hpp"
 #include "legere/backend/cpu/onednn_integer_kernel.hpp"
 #include "legere/backend/cpu/onednn_multiplier.hpp"
-#include "legere/backend/cpu/pair_product.hpp"
+#include "legere/backend/cpu/pair_factor.hpp"
 #include "legere/backend/cpu/rows.hpp"
 #include "legere/backend/cpu/update.hpp"
 #include "legere/backend/cpu/usable_threads.hpp"

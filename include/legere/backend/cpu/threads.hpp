@@ -27,7 +27,7 @@ class ThreadCount {
 
 /// Hands out the tasks 0 to count - 1. Each thread has a stretch of them, and then helps the others. Tasks go
 /// in the order of their rows, so a core mostly reads what it wrote in the operation before: fetching that
-/// from a core with another last cache can take as long as the arithmetic.
+/// from a core with another last cache is slow.
 class TaskShares {
  public:
   TaskShares(int threads, Index count) : shares_(threads) {

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "legere/backend/cpu/math.hpp"
 #include "legere/backend/cpu/shuffle.hpp"
 #include "legere/backend/cpu/threads.hpp"
 #include "legere/core/device.hpp"

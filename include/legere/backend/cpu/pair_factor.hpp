@@ -6,12 +6,13 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
 
 #include "legere/backend/cpu/libraries.hpp"
-#include "legere/backend/cpu/small_product.hpp"
+#include "legere/backend/cpu/plain_factor.hpp"
 
 namespace legere::cpu {
 
@@ -47,7 +48,7 @@ struct PairSums {
   }
 };
 
-/// PlainFactor's twin.
+/// Its members are those of PlainFactor.
 class PairFactor {
  public:
   using Functions = QuickMath;
