@@ -35,11 +35,7 @@ struct Eval {
       throw UsageError("eval needs --model or --predictions");
     data.visit([&](const auto& set) {
       naming_file(set.file, [&] { require_labels(set.examples); });
-      OrderedJson figures =
-          predictions.empty() || !baseline.empty() ? score_all(set, bar) : score_those_predicted(set, bar);
-      if (!predictions.empty()) measure_calibration(set);
-      if (calibration_error_) figures["calibration_error"] = *calibration_error_;
-      print(figures);
+      print(predictions.empty() || !baseline.empty() ? score_all(set, bar) : score_those_predicted(set, bar));
     });
   }
 
@@ -47,31 +43,28 @@ struct Eval {
   static std::size_t decision_of(const Choice& choice) { return choice.index; }
   static std::string decision_of(const Answer& answer) { return answer.text; }
 
-  static void measure_calibration(const DataSet<ClozeExample>& /*has none*/) {}
+  void add_calibration(OrderedJson& /*figures*/, const ClozeMetrics& /*has none*/) const {}
 
-  void measure_calibration(const DataSet<SpanExample>& set) {
-    if (!std::filesystem::is_regular_file(predictions)) return;  // A pipe has been read already.
-    try {
-      calibration_error_ =
-          AnySpanPipeline::score(set.examples, read_predictions(set.examples, predictions)).calibration_error;
-    } catch (const Error&) {
-      return;  // A submission, or a part of the lines, lacks a confidence for each example.
-    }
+  void add_calibration(OrderedJson& figures, const SpanMetrics& metrics) const {
+    if (metrics.calibration_error) figures["calibration_error"] = *metrics.calibration_error;
+    if (!confidences_.empty())
+      figures["calibration_error"] = calibration_error(confidences_, metrics.exact_each);
   }
 
   template <class Metrics>
-  static OrderedJson figures_of(const Metrics& metrics) {
+  OrderedJson figures_of(const Metrics& metrics) const {
     OrderedJson figures{{"count", metrics.count}};
     for (const Measure& measure : metrics.measures()) {
       figures[measure.name] = measure.value;
       figures[measure.name + "_interval"] = {measure.interval.low, measure.interval.high};
     }
+    add_calibration(figures, metrics);
     return figures;
   }
 
   template <class Example>
   auto decide(const DataSet<Example>& set, ProgressBar& bar) {
-    if (!predictions.empty()) return read_decisions(set.examples, predictions);
+    if (!predictions.empty()) return read_decisions(set.examples, predictions, &confidences_);
     bool may_abstain = false;
     predictor.on_loaded = [&](const Json& settings) {
       may_abstain = may_abstain || settings.value("no_answer", false);
@@ -80,7 +73,7 @@ struct Eval {
     const ResultsFor<Example> results = predictor.predict(set, data, bar);
     for (const auto& result : results) decisions.push_back(decision_of(result));
     if constexpr (task_of<Example> == Task::span) {
-      calibration_error_ = AnySpanPipeline::score(set.examples, results).calibration_error;
+      for (const Answer& answer : results) confidences_.push_back(answer.confidence);
       if (const std::size_t count = detail::count_unanswerable(set.examples); count > 0 && !may_abstain) {
         bar.say(concat("note: ", count, " of ", set.examples.size(),
                        " questions have no answer, but the model may not abstain; --no-answer on lets it"));
@@ -140,10 +133,11 @@ struct Eval {
     }
     if (!baseline.empty())
       std::cout << "differing " << decimals(figures["differing"], 2) << " % of the answers\n";
-    if (calibration_error_) std::cout << "calibration error " << decimals(*calibration_error_, 3) << '\n';
+    if (figures.contains("calibration_error"))
+      std::cout << "calibration error " << decimals(figures["calibration_error"], 3) << '\n';
   }
 
-  std::optional<double> calibration_error_;
+  std::vector<double> confidences_;  ///< Of the answers that `decide` gave, if all have one.
 };
 
 }  // namespace legere::cli

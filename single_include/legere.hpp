@@ -6038,10 +6038,12 @@ inline bool is_failure(const Json& line) {
   return line.size() == 2 && line.contains("id") && line.contains("error");
 }
 
-/// Reads records with an id and one of `keys`, or objects that map ids to values.
+/// Reads records with an id and one of `keys`, or objects that map ids to values. `confidences` gets those
+/// of the records that have one.
 template <class Value>
 ValuesById<Value> read_json_predictions(const JsonSlice& file, std::initializer_list<const char*> keys,
-                                        Value (*convert)(const Json&, std::string_view)) {
+                                        Value (*convert)(const Json&, std::string_view),
+                                        ValuesById<double>* confidences = nullptr) {
   ValuesById<Value> predictions;
   file.each_record([&](const JsonSlice& slice, const Json& record) {
     if (is_failure(record)) return;
@@ -6049,6 +6051,9 @@ ValuesById<Value> read_json_predictions(const JsonSlice& file, std::initializer_
       reading_at(slice.where(), [&] {
         predictions.emplace_back(id_of(record, predictions.size()),
                                  convert(required_field(record, keys), *keys.begin()));
+        const Json* confidence = find_field(record, {"confidence"});
+        if (confidences != nullptr && confidence != nullptr && confidence->is_number())
+          confidences->emplace_back(predictions.back().first, confidence->get<double>());
       });
       return;
     }
@@ -6144,7 +6149,8 @@ std::vector<Value> one_for_each(std::span<const Example> examples, const ValuesB
 
 /// The option chosen for each id, from a file of any format.
 inline ValuesById<std::size_t> read_by_id(std::span<const ClozeExample> /*task*/,
-                                          const std::filesystem::path& file) {
+                                          const std::filesystem::path& file,
+                                          ValuesById<double>& /*confidences*/) {
   const std::string name = input_name(file);
   const std::string text = read_text(file);
   return opens_as_json(text) ? read_json_predictions({name, text}, {"choice"}, as_index)
@@ -6153,21 +6159,34 @@ inline ValuesById<std::size_t> read_by_id(std::span<const ClozeExample> /*task*/
 
 /// Likewise, the answer's text.
 inline ValuesById<std::string> read_by_id(std::span<const SpanExample> /*task*/,
-                                          const std::filesystem::path& file) {
+                                          const std::filesystem::path& file,
+                                          ValuesById<double>& confidences) {
   const std::string name = input_name(file);
   const std::string text = read_text(file);
-  return read_json_predictions({name, text}, {"answer", "prediction_text"}, as_text);
+  return read_json_predictions({name, text}, {"answer", "prediction_text"}, as_text, &confidences);
+}
+
+/// In the examples' order, or none unless each has one.
+template <class Example>
+std::vector<double> all_confidences(std::span<const Example> examples, const ValuesById<double>& found) {
+  if (found.size() < examples.size()) return {};
+  try {
+    return one_for_each(examples, found);
+  } catch (const Error&) {
+    return {};  // A missing or ambiguous confidence is no reason to refuse the answers.
+  }
 }
 
 template <class Metrics, class Example, class Score>
 ScoredFile<Metrics> score_by_id(std::span<const Example> examples, const std::filesystem::path& file,
                                 const Score& score_pairs) {
   require_labels(examples);
-  const auto decisions = read_by_id(examples, file);
+  ValuesById<double> confidences;
+  const auto decisions = read_by_id(examples, file, confidences);
   return reading_at(input_name(file), [&]() -> ScoredFile<Metrics> {
     const auto paired = pair_by_id(examples, decisions);
-    return {score_pairs(paired.examples, paired.values), examples.size() - paired.examples.size(),
-            paired.unknown};
+    return {score_pairs(paired.examples, paired.values, all_confidences(examples, confidences)),
+            examples.size() - paired.examples.size(), paired.unknown};
   });
 }
 
@@ -6176,26 +6195,34 @@ ScoredFile<Metrics> score_by_id(std::span<const Example> examples, const std::fi
 inline ScoredFile<ClozeMetrics> score_file(std::span<const ClozeExample> examples,
                                            const std::filesystem::path& predictions) {
   return detail::score_by_id<ClozeMetrics>(
-      examples, predictions,
-      [](const auto& matched, const auto& choices) { return score(matched, choices); });
+      examples, predictions, [](const auto& matched, const auto& choices, const auto& /*confidences*/) {
+        return score(matched, choices);
+      });
 }
 
 inline ScoredFile<SpanMetrics> score_file(std::span<const SpanExample> examples,
                                           const std::filesystem::path& predictions) {
   const bool version_2 =
       detail::count_unanswerable(examples) > 0;  // Of the data set, whichever part is scored.
-  return detail::score_by_id<SpanMetrics>(examples, predictions,
-                                          [&](const auto& matched, const auto& answers) {
-                                            return detail::score_answers(matched, answers, version_2);
-                                          });
+  return detail::score_by_id<SpanMetrics>(
+      examples, predictions, [&](const auto& matched, const auto& answers, const auto& confidences) {
+        SpanMetrics metrics = detail::score_answers(matched, answers, version_2);
+        if (!confidences.empty())
+          metrics.calibration_error = calibration_error(confidences, metrics.exact_each);
+        return metrics;
+      });
 }
 
-/// The option chosen, or the answer's text, for every example.
+/// The option chosen, or the answer's text, for every example. `confidences` gets theirs, if each has one.
 template <class Example>
-auto read_decisions(const std::vector<Example>& examples, const std::filesystem::path& predictions) {
-  const auto decisions = detail::read_by_id(examples, predictions);
-  return detail::reading_at(detail::input_name(predictions),
-                            [&] { return detail::one_for_each(std::span(examples), decisions); });
+auto read_decisions(const std::vector<Example>& examples, const std::filesystem::path& predictions,
+                    std::vector<double>* confidences = nullptr) {
+  detail::ValuesById<double> found;
+  const auto decisions = detail::read_by_id(examples, predictions, found);
+  return detail::reading_at(detail::input_name(predictions), [&] {
+    if (confidences != nullptr) *confidences = detail::all_confidences(std::span(examples), found);
+    return detail::one_for_each(std::span(examples), decisions);
+  });
 }
 
 }  // namespace legere

@@ -46,6 +46,8 @@ TEST_CASE("a report names each miss's cause, marks both texts, and leaves users'
   CHECK_THAT(legere("report --data data --predictions lines --model models/bert --max-answer-length 1").out,
              !ContainsSubstring("wrong boundary (1)"));
   CHECK(legere("eval --json --data data --predictions lines").lines()[0]["calibration_error"] == 2.0 / 6);
+  CHECK(legere("eval --json --data data --predictions lines --baseline lines")
+            .lines()[0]["calibration_error"] == 2.0 / 6);
   check_refusal(legere("report --data data --predictions lines --out lines"), 2, "would overwrite the input");
   check_refusal(legere("report --data data --predictions lines --out x --csv ./x"), 2, "the same file");
   check_refusal(legere("report models/bert"), 1, "holds no run");
