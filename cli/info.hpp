@@ -32,7 +32,8 @@ struct Info {
                         card.capability / 10, ".", card.capability % 10, ", ", card.memory >> 20, " MiB"));
     }
 #ifndef LEGERE_WITH_ONEDNN
-    row("note", "built without oneDNN 3, so the CPU has no fast bf16");
+    row("note",
+        "built without oneDNN 3, so bf16 and int8 use only the instructions that the build's flags allow");
 #endif
 #ifndef LEGERE_WITH_CURL
     row("note", "built without libcurl, so checkpoints cannot be downloaded");

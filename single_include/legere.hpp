@@ -11916,6 +11916,16 @@ template <class To>
   return value;
 }
 
+template <class From>
+[[gnu::always_inline]] inline void store_bits(void* to, const From& value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+/// Words of two bf16 each, cut off and not rounded.
+[[gnu::always_inline]] inline Words upper_halves(const Vector<float>& low, const Vector<float>& high) {
+  return std::bit_cast<Words>(low) >> 16 | (std::bit_cast<Words>(high) & 0xFFFF0000U);
+}
+
 [[gnu::always_inline]] inline Vector<float> to_floats(SignedWords integers) {
   using Floats = float __attribute__((vector_size(sizeof(Words))));
   return std::bit_cast<Vector<float>>(__builtin_convertvector(integers, Floats));
@@ -11933,9 +11943,11 @@ template <class T>
 template <class T>
 [[gnu::always_inline]] inline void store_vector(T* to, const Vector<T>& values) {
   if constexpr (std::is_same_v<T, Bfloat16>) {
-    const Halves halves =
-        __builtin_convertvector(round_to_upper_half(std::bit_cast<Words>(values)) >> 16, Halves);
-    std::memcpy(to, &halves, sizeof halves);
+#ifdef __AVX512BF16__
+    store_bits(to, _mm512_cvtneps_pbh(values));  // NOLINT(portability-simd-intrinsics)
+#else
+    store_bits(to, __builtin_convertvector(round_to_upper_half(std::bit_cast<Words>(values)) >> 16, Halves));
+#endif
   } else {
     values.store_unaligned(to);
   }
@@ -12327,7 +12339,7 @@ struct QuickMath : Math<float> {
 
 namespace legere::cpu {
 
-/// The number of columns that a small product computes at once. Its operands are padded to a multiple of it.
+/// The fewest columns that a small product computes at once. Its operands are padded to a multiple of it.
 template <class Real>
 inline constexpr Index panel_width = 2 * lanes<Real>;
 
@@ -12346,8 +12358,12 @@ struct Strided {
   }
 };
 
-/// Six rows of two vectors leave four of AVX2's sixteen registers for operands.
+/// Six rows of two vectors leave four of AVX2's sixteen registers for operands. AVX-512 has twice as many.
 inline constexpr int block_rows = 6;
+inline constexpr int block_vectors = lanes<float> == 16 ? 4 : 2;
+
+template <class Real>
+inline constexpr Index block_width = block_vectors * lanes<Real>;
 
 /// Covers the rows with blocks, and calls `body(height as a constant, first row)` on each.
 template <class Body>
@@ -12373,40 +12389,38 @@ struct RealSums {
   static Sum load(const Real* many) { return load_vector(many); }
   static Sum spread(Real one) { return Sum(one); }
   static Sum step(const Sum& sum, const Sum& a, const Sum& b) { return xsimd::fma(a, b, sum); }
-  static Sum finish(const Sum& sum, const Real* /*c*/, bool /*add*/) { return sum; }
+  static void finish(const Sum& sum, Real* c, bool /*add*/) { store_vector(c, sum); }
 };
 
 /// One block of c, held in registers.
-template <int Rows, class Sums, class Element = typename Sums::Element, class Real = typename Sums::Result>
+template <int Rows, int Vectors, class Sums, class Element = typename Sums::Element,
+          class Result = typename Sums::Result>
 [[gnu::always_inline]] inline void multiply_block(Sums sums, Strided<Element> a, const Element* b,
-                                                  Index b_stride, Real* c, Index c_stride, Index depth,
+                                                  Index b_stride, Result* c, Index c_stride, Index depth,
                                                   bool add) {
-  using Sum = typename Sums::Sum;
-  Sum left[Rows];   // NOLINT(modernize-avoid-c-arrays)
-  Sum right[Rows];  // NOLINT(modernize-avoid-c-arrays)
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    left[r] = sums.start(c + r * c_stride, add);
-    right[r] = sums.start(c + r * c_stride + lanes<Real>, add);
-  }
+  typename Sums::Sum block[Rows * Vectors];  // NOLINT(modernize-avoid-c-arrays)
+  const auto place = [=](int i) { return c + i / Vectors * c_stride + i % Vectors * lanes<Result>; };
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) block[i] = sums.start(place(i), add);
   const Element* column = a.data;
+  const auto step = [&]() __attribute__((always_inline)) {
+    decltype(sums.load(b)) row[Vectors];  // NOLINT(modernize-avoid-c-arrays)
 #pragma GCC unroll 4
-  for (Index k = 0; k < depth; ++k, column += a.column_step, b += b_stride) {
-    const auto b_left = sums.load(b);
-    const auto b_right = sums.load(b + lanes<Real>);
-#pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
-      const Sum factor = sums.spread(column[r * a.row_step]);
-      left[r] = sums.step(left[r], factor, b_left);
-      right[r] = sums.step(right[r], factor, b_right);
-    }
+    for (int v = 0; v < Vectors; ++v) row[v] = sums.load(b + v * lanes<Result>);
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Vectors; ++i)
+      block[i] = sums.step(block[i], sums.spread(column[i / Vectors * a.row_step]), row[i % Vectors]);
+    column += a.column_step;
+    b += b_stride;
+  };
+  if constexpr (Vectors == 2) {
+#pragma GCC unroll 4
+    for (Index k = 0; k < depth; ++k) step();
+  } else {
+    for (Index k = 0; k < depth; ++k) step();
   }
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    Real* const own = c + r * c_stride;
-    store_vector(own, sums.finish(left[r], own, add));
-    store_vector(own + lanes<Real>, sums.finish(right[r], own + lanes<Real>, add));
-  }
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) sums.finish(block[i], place(i), add);
 }
 
 /// The rows of b that one block sums over. They stay in the first cache.
@@ -12419,10 +12433,16 @@ void small_product(Sums sums, Strided<typename Sums::Element> a, Tensor b, Tenso
   for (Index k = 0; k < b.rows; k += depth_at_once) {
     const Index depth = std::min(depth_at_once, b.rows - k);
     for_row_blocks(c.rows, [&](auto rows, Index row) {
-      for (Index column = 0; column < c.columns; column += panel_width<Real>) {
-        multiply_block<rows()>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column, b.stride,
-                               c.row<Real>(row) + column, c.stride, depth, add || k > 0);
-      }
+      Index column = 0;
+      const auto take = [&](auto vectors) {
+        for (; column + vectors() * lanes<Real> <= c.columns; column += vectors() * lanes<Real>) {
+          multiply_block<rows(), vectors()>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column,
+                                            b.stride, c.row<Real>(row) + column, c.stride, depth,
+                                            add || k > 0);
+        }
+      };
+      take(std::integral_constant<int, block_vectors>{});
+      if constexpr (block_vectors > 2) take(std::integral_constant<int, 2>{});
     });
   }
 }
@@ -12473,8 +12493,10 @@ class PlainFactor {
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 namespace legere::cpu {
 
@@ -12490,6 +12512,12 @@ inline Buffer allocate(Index bytes) {
   return {memory, [](void* owned) { std::free(owned); }};
 }
 
+/// Uninitialised.
+inline OwnedTensor new_matrix(DType type, Index rows, Index columns) {
+  Buffer storage = allocate(rows * columns * size_of(type));
+  return {{storage.get(), type, rows, columns, columns}, std::move(storage)};
+}
+
 /// Starts to bring a few rows into the cache, where their stride would keep the processor from doing so
 /// itself.
 [[gnu::always_inline]] inline void prefetch(const Tensor& rows) {
@@ -12499,6 +12527,28 @@ inline Buffer allocate(Index bytes) {
     for (Index row = 0; row < rows.rows; ++row) __builtin_prefetch(first + row * rows.stride * element + at);
   }
 }
+
+/// Brings a matrix without gaps into the second cache, a share at a time, while other work goes on.
+class Lookahead {
+ public:
+  Lookahead(const Tensor& matrix, Index shares)
+      : first_(static_cast<const std::byte*>(matrix.data)),
+        bytes_(matrix.size() * size_of(matrix.type)),
+        share_(std::min(divide_up(bytes_, shares), largest_share)) {}
+
+  void advance() {
+    for (const Index end = std::min(done_ + share_, bytes_); done_ < end; done_ += 64)
+      __builtin_prefetch(first_ + done_, 0, 2);
+  }
+
+ private:
+  static constexpr Index largest_share = 8192;  ///< More would stall the processor until it had arrived.
+
+  const std::byte* first_;
+  Index bytes_;
+  Index share_;
+  Index done_ = 0;
+};
 
 template <class From, class To>
 void convert_row(const From* from, To* to, Index count) {
@@ -12739,6 +12789,23 @@ template <class Real, class Read, class Write>
     });
   });
   unrolled<side>([&](auto i) { write(i, square[i]); });
+}
+
+/// The square whose rows are the Words `read(i)`.
+template <class Read>
+[[gnu::flatten]] inline void transpose_words(const Read& read, std::uint32_t* to, Index stride) {
+  transpose_square<float>([&](Index i) { return std::bit_cast<Vector<float>>(read(i)); },
+                          [=](Index i, const Vector<float>& column) { store_bits(to + i * stride, column); });
+}
+
+/// Both sides are multiples of a vector.
+inline void transpose_words(Tensor from, Tensor to) {
+  for (Index top = 0; top < from.rows; top += lanes<float>) {
+    for (Index left = 0; left < from.columns; left += lanes<float>) {
+      transpose_words([=](Index i) { return load_bits<Words>(from.row<std::uint32_t>(top + i) + left); },
+                      to.row<std::uint32_t>(left) + top, to.stride);
+    }
+  }
 }
 
 /// to = (factor * from)ᵀ, on the calling thread.
@@ -13083,20 +13150,455 @@ class AttentionBackward : AttentionWorker<T, Factor> {
 
 }  // namespace legere::cpu
 
+// ==== legere/backend/cpu/lines.hpp
+// The vectors along which a product sums: the rows of a matrix, or its columns.
+
+#include <algorithm>
+
+namespace legere::cpu {
+
+struct Lines {
+  Tensor matrix{};
+  bool are_columns = false;
+
+  Index count() const { return are_columns ? matrix.columns : matrix.rows; }
+  Index length() const { return are_columns ? matrix.rows : matrix.columns; }
+
+  /// A stretch of every line.
+  Lines part(Index first, Index size) const {
+    return {are_columns ? matrix.row_range(first, size) : matrix.column_range(first, size), are_columns};
+  }
+};
+
+/// Gives lines as fp32 without gaps. Each thread needs its own.
+class LineReader {
+ public:
+  /// The padding keeps the copies' rows from sharing their places in the cache.
+  explicit LineReader(const Lines& lines)
+      : lines_(lines), copies_(lines.are_columns ? at_once : 1, round_up(lines.length(), 32) + 16) {}
+
+  /// Calls `body(line, values)` on `count` lines from `first` on.
+  template <class Body>
+  void read(Index first, Index count, const Body& body) {
+    for (Index line = first; line < first + count; ++line) {
+      const Index place = (line - first) % at_once;
+      if (lines_.are_columns && place == 0) copy_columns(line, std::min(at_once, first + count - line));
+      body(line, lines_.are_columns ? copies_[place] : row(line));
+    }
+  }
+
+ private:
+  static constexpr Index at_once = 16;  ///< A cache line of each row.
+
+  const float* row(Index index) {
+    if (lines_.matrix.type == DType::fp32) return lines_.matrix.row<float>(index);
+    copy(lines_.matrix.row_range(index, 1), copies_.view().column_range(0, lines_.length()));
+    return copies_[0];
+  }
+
+  void copy_columns(Index first, Index count) {
+    constexpr Index step = lanes<float>;
+    constexpr Index ahead = 32;
+    const Tensor from = lines_.matrix.column_range(first, count);
+    for (Index top = 0; top < from.rows; top += step) {
+      if (top + ahead + step <= from.rows) prefetch(from.row_range(top + ahead, step));
+      const Index rows = std::min(step, from.rows - top);
+      transpose<float>(from.row_range(top, rows), copies_.view().column_range(top, rows));
+    }
+  }
+
+  Lines lines_;
+  Scratch<float> copies_;
+};
+
+}  // namespace legere::cpu
+
+// ==== legere/backend/cpu/product.hpp
+// The matrix product that linear layers are made of, and what a library must offer to compute it.
+
+#include <algorithm>
+#include <string>
+
+namespace legere::cpu {
+
+/// c = activation(op(a) op(b) + bias), or with `add`, c += op(a) op(b).
+struct Product {
+  Tensor a{};
+  bool transpose_a = false;
+  Tensor b{};
+  bool transpose_b = false;
+  const void* b_packing = nullptr;
+  Tensor c{};
+  bool add = false;
+  Tensor bias{};  ///< Optional, [1, c.columns].
+  Activation activation = Activation::none;
+  Tensor before_activation{};  ///< Written if present.
+  bool quantized = false;      ///< In int8, on a multiplier that has it.
+
+  Index depth() const { return transpose_a ? a.rows : a.columns; }
+  Lines left() const { return {a, transpose_a}; }
+  Lines right() const { return {b, !transpose_b}; }
+
+  void check_shapes() const {
+    require_shape("product", a, transpose_a ? depth() : c.rows, transpose_a ? c.rows : depth());
+    require_shape("product", b, transpose_b ? c.columns : depth(), transpose_b ? depth() : c.columns);
+  }
+};
+
+/// Calls `body` on products over stretches of the sum, which add up to `whole`. That has neither a bias nor
+/// an activation.
+template <class Body>
+void for_parts(const Product& whole, Index longest, const Body& body) {
+  const Index step =
+      std::min(longest, round_up(divide_up(whole.depth(), divide_up(whole.depth(), longest)), 256));
+  Product part = whole;
+  for (Index first = 0; first < whole.depth(); first += step, part.add = true) {
+    const Index depth = std::min(step, whole.depth() - first);
+    part.a = whole.left().part(first, depth).matrix;
+    part.b = whole.right().part(first, depth).matrix;
+    body(part);
+  }
+}
+
+class Multiplier {
+ public:
+  Multiplier() = default;
+  Multiplier(const Multiplier&) = delete;
+  Multiplier& operator=(const Multiplier&) = delete;
+  virtual ~Multiplier() = default;
+
+  virtual std::string description() const = 0;
+  /// Prepares a weight matrix to be the transposed `b` of many products.
+  virtual Operand pack(const OwnedTensor& weight) const = 0;
+  virtual Operand pack_unquantized(const OwnedTensor& weight) const { return pack(weight); }
+  /// Whether products by packed weights run well within a parallel loop.
+  virtual bool nests() const { return false; }
+  virtual void multiply(const Product& product) const = 0;
+};
+
+}  // namespace legere::cpu
+
+// ==== legere/backend/cpu/tiles.hpp
+// How a product on packed weights is shared out. The weights are cut into strips of output columns that fit
+// in a core's second cache. A task takes one strip past many rows, and finishes the sums while they are hot.
+
+#include <algorithm>
+
+namespace legere::cpu {
+
+struct Tiling {
+  Index strip_width = 0;
+  Index row_multiple = 0;  ///< The rows that the kernel takes at once.
+  Index most_rows = 0;     ///< A multiple of that.
+};
+
+struct Tile {
+  Index top = 0;
+  Index rows = 0;
+  Index strip = 0;
+  Index left = 0;
+  Index columns = 0;
+};
+
+/// Calls `body(tile, sums)` for each tile of c, where sums is the thread's own [most_rows, strip_width].
+template <class Sum, class Body>
+void for_tiles(int threads, Tensor c, const Tiling& tiling, const Body& body) {
+  constexpr Index tasks_per_thread = 8;  // Enough that the last ones end nearly together.
+  const Index strips = divide_up(c.columns, tiling.strip_width);
+  const Index sharing = omp_in_parallel() != 0 ? 1 : threads;
+  Index bands = std::max(divide_up(c.rows, tiling.most_rows), divide_up(tasks_per_thread * sharing, strips));
+  // Each thread then has rows of its own, if there are enough to repay its reading all the weights.
+  if (c.rows >= 128 * sharing) bands = round_up(bands, sharing);
+  const Index height = round_up(divide_up(c.rows, bands), tiling.row_multiple);
+  run_workers(threads, divide_up(c.rows, height) * strips, [&] {
+    return [&, sums = Scratch<Sum>(height, tiling.strip_width)](Index task) mutable {
+      const Index top = task / strips * height;
+      const Index left = task % strips * tiling.strip_width;
+      body(Tile{top, std::min(height, c.rows - top), task % strips, left,
+                std::min(tiling.strip_width, c.columns - left)},
+           sums.view());
+    };
+  });
+}
+
+/// c = activation(product + bias), or c += product, on a tile, where `product(row of the tile, Lanes)` gives
+/// one vector.
+template <class Out, class Functions, class Source>
+[[gnu::flatten]] void finish_tile(const Product& p, const Tile& tile, const Source& product) {
+  const float* bias = p.bias ? p.bias.row<float>(0) + tile.left : nullptr;
+  const auto own = [&](const Tensor& matrix) { return matrix.row<Out>(tile.top) + tile.left; };
+  Out* const out = own(p.c);
+  const Index stride = p.c.stride;
+  const Index rows = tile.rows;
+  if (p.add) {
+    return for_lanes<float>(tile.columns, [=](Lanes at) {
+      for (Index row = 0; row < rows; ++row)
+        at.put(out + row * stride, at.of(out + row * stride) + product(row, at));
+    });
+  }
+  Out* const before = p.before_activation ? own(p.before_activation) : nullptr;
+  with_activation(p.activation, [=, before_stride = p.before_activation.stride](auto kind) {
+    for_lanes<float>(tile.columns, [=](Lanes at) {
+      const Vector<float> own_bias = bias != nullptr ? at.of(bias) : Vector<float>(0);
+      for (Index row = 0; row < rows; ++row) {
+        const Vector<float> sum = product(row, at) + own_bias;
+        if (kind() != Activation::none && before != nullptr) at.put(before + row * before_stride, sum);
+        at.put(out + row * stride, activate<kind(), Functions>(sum).value);
+      }
+    });
+  });
+}
+
+}  // namespace legere::cpu
+
+// ==== legere/backend/cpu/strip_kernel.hpp
+// Products of matrices of words, of two bf16 or four 8-bit integers each. The right side is packed into
+// strips of columns, and a kernel multiplies some rows of the left side by one strip.
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+namespace legere::cpu {
+
+enum class Elements : std::uint8_t { bf16, int8 };
+
+/// A sum is padded to a multiple of this many words.
+inline constexpr Index word_multiple = 16;
+
+/// Its matrices are int32 tensors.
+class StripKernel {
+ public:
+  /// Unless a kernel packs them otherwise, strips are made of panels [words, panel_columns].
+  static constexpr Index panel_columns = 64;
+
+  StripKernel() = default;
+  StripKernel(const StripKernel&) = delete;
+  StripKernel& operator=(const StripKernel&) = delete;
+  virtual ~StripKernel() = default;
+
+  virtual std::string description() const = 0;
+  virtual Tiling tiling() const { return {panel_columns, block_rows, 96 * block_rows}; }
+  /// The most rows of one call to `multiply`.
+  virtual Index rows_at_once() const { return block_rows; }
+  /// The rows that a call on so many may read and write.
+  virtual Index padded_rows(Index rows) const { return rows; }
+  virtual Index strip_words(Index words) const { return tiling().strip_width * words; }
+
+  /// `lines` is [strip_width, words].
+  virtual void pack_strip(Tensor lines, Tensor strip) const {
+    for (Index left = 0; left < lines.rows; left += panel_columns)
+      transpose_words(lines.row_range(left, panel_columns), panel(strip, left, lines.columns));
+  }
+
+  /// sums [rows, strip_width] = a linesᵀ, where the rows of both have no gaps. `upcoming` is what the caller
+  /// writes next, for the kernel to fetch meanwhile.
+  virtual void multiply(const Tensor& a, const Tensor& strip, const Tensor& sums,
+                        const Tensor& upcoming) const = 0;
+
+  static Tensor panel(Tensor strip, Index left, Index words) {
+    return strip.column_range(left * words, panel_columns * words).reshaped(words, panel_columns);
+  }
+};
+
+template <class Sums>
+class PanelKernel final : public StripKernel {
+ public:
+  explicit PanelKernel(std::string instructions) : instructions_(std::move(instructions)) {}
+
+  std::string description() const override { return "our own, on " + instructions_; }
+
+  void multiply(const Tensor& a, const Tensor& strip, const Tensor& sums,
+                const Tensor& upcoming) const override {
+    using Element = typename Sums::Element;
+    prefetch(upcoming);
+    for_row_blocks(a.rows, [&](auto rows, Index row) {
+      for (Index left = 0; left < panel_columns; left += block_width<float>) {
+        multiply_block<rows(), block_vectors>(
+            Sums{}, Strided<Element>{a.row<Element>(row), a.columns, 1}, strip.row<Element>(0) + left,
+            panel_columns, sums.row<typename Sums::Result>(row) + left, panel_columns, a.columns, false);
+      }
+    });
+  }
+
+ private:
+  std::string instructions_;
+};
+
+/// A row for each strip of a right side with so many lines.
+inline OwnedTensor new_strips(const StripKernel& kernel, Index lines, Index words) {
+  return new_matrix(DType::int32, divide_up(lines, kernel.tiling().strip_width), kernel.strip_words(words));
+}
+
+/// Calls `finish(tile, sums)` on the tiles of c, a few rows at a time. `a` has the kernel's padding.
+template <class Finish>
+void multiply_by_strips(int threads, const StripKernel& kernel, Tensor a, Tensor strips, Tensor c,
+                        const Finish& finish) {
+  const Index step = kernel.rows_at_once();
+  for_tiles<std::int32_t>(threads, c, kernel.tiling(), [&](const Tile& tile, Tensor sums) {
+    const Index end = tile.top + tile.rows;
+    const Tensor own = c.column_range(tile.left, tile.columns);
+    const Tensor strip = strips.row_range(tile.strip, 1);
+    Lookahead next(strips.row_range((tile.strip + 1) % strips.rows, 1), divide_up(tile.rows, step));
+    for (Index top = tile.top; top < end; top += step) {
+      const Index rows = std::min(step, end - top);
+      next.advance();
+      kernel.multiply(a.row_range(top, rows), strip, sums,
+                      own.row_range(top + rows, std::min(step, end - top - rows)));
+      finish(Tile{top, rows, tile.strip, tile.left, tile.columns}, sums);
+    }
+  });
+}
+
+}  // namespace legere::cpu
+
+// ==== legere/backend/cpu/bf16_multiplier.hpp
+// Products in bf16, summed in fp32. A word holds two neighbours of a sum, so a row of bf16 is a row of words
+// as it lies, and columns become words by interleaving two rows.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+namespace legere::cpu {
+
+class Bf16Multiplier final : public Multiplier {
+ public:
+  /// The kernel's strips are made of panels.
+  Bf16Multiplier(int threads, std::unique_ptr<const StripKernel> kernel)
+      : threads_(threads), kernel_(std::move(kernel)), strip_width_(kernel_->tiling().strip_width) {}
+
+  std::string description() const override { return "bf16: " + kernel_->description(); }
+
+  Operand pack(const OwnedTensor& weight) const override {
+    const Tensor& w = weight.view;
+    const auto strips = std::make_shared<const OwnedTensor>(strips_of_rows(w));
+    return {.matrix = {strips->view.data, DType::bf16, w.rows, w.columns, w.columns}, .packing = strips};
+  }
+
+  bool nests() const override { return true; }
+
+  void multiply(const Product& p) const override {
+    p.check_shapes();
+    if (p.c.size() == 0) return;
+    if (p.b_packing != nullptr)
+      return multiply(p, p.left(), static_cast<const OwnedTensor*>(p.b_packing)->view);
+    if (p.transpose_b) return multiply(p, p.left(), strips_of_rows(p.b).view);
+    // The gradient of an input is in bf16, and would be rounded after each part.
+    for_parts(p, p.transpose_a ? 2048 : p.depth(),
+              [&](const Product& part) { multiply(part, part.left(), strips_of_columns(part.b).view); });
+  }
+
+ private:
+  static constexpr Index side = lanes<float>;
+
+  static Index words_for(Index length) { return round_up(divide_up(length, 2), word_multiple); }
+
+  /// `count` rows of words, with zeros beyond the matrix. They are the matrix itself where it can serve.
+  static OwnedTensor words_of_rows(Tensor matrix, Index count) {
+    const Index words = words_for(matrix.columns);
+    const bool whole = count == matrix.rows && matrix.columns == 2 * words;
+    OwnedTensor pairs{matrix};
+    if (!whole || matrix.type != DType::bf16 || matrix.stride != matrix.columns) {
+      pairs = new_matrix(DType::bf16, count, 2 * words);
+      zero(matrix.columns < 2 * words ? pairs.view : pairs.view.row_range(matrix.rows, count - matrix.rows));
+      copy(matrix, pairs.view.row_range(0, matrix.rows).column_range(0, matrix.columns));
+    }
+    return {{pairs.view.data, DType::int32, count, words, words}, pairs.storage};
+  }
+
+  OwnedTensor strips_of_rows(Tensor b) const {
+    OwnedTensor strips = new_strips(*kernel_, b.rows, words_for(b.columns));
+    for_chunks(threads_, b.rows, strip_width_, [&](Index first, Index count) {
+      kernel_->pack_strip(words_of_rows(b.row_range(first, count), strip_width_).view,
+                          strips.view.row_range(first / strip_width_, 1));
+    });
+    return strips;
+  }
+
+  /// Calls `body(first word, left, read)` on squares that cover `columns` columns of words, where `read(i)`
+  /// gives row i of the square. Beyond the matrix they are zeros.
+  template <class Body>
+  void for_squares(Tensor matrix, Index columns, const Body& body) const {
+    require(matrix.type == DType::bf16, "a bf16 device cannot sum down columns of ", name_of(matrix.type));
+    for_chunks(threads_, words_for(matrix.rows), word_multiple, [&](Index first, Index) {
+      for (Index word = first; word < first + word_multiple; word += side) {
+        for (Index left = 0; left < columns; left += side) {
+          if (2 * (word + side) <= matrix.rows && left + side <= matrix.columns) {
+            body(word, left, [top = matrix.row<Bfloat16>(2 * word) + left, stride = matrix.stride](Index i) {
+              return upper_halves(load_vector(top + 2 * i * stride), load_vector(top + (2 * i + 1) * stride));
+            });
+            continue;
+          }
+          const auto row = [&](Index index) {
+            if (index >= matrix.rows || left >= matrix.columns) return Vector<float>(0);
+            return Lanes{left, std::min(side, matrix.columns - left)}.of(matrix.row<Bfloat16>(index));
+          };
+          std::array<Words, side> edge{};
+          for (Index i = 0; i < side; ++i)
+            edge[i] = upper_halves(row(2 * (word + i)), row(2 * (word + i) + 1));
+          body(word, left, [&](Index i) { return edge[i]; });
+        }
+      }
+    });
+  }
+
+  OwnedTensor strips_of_columns(Tensor b) const {
+    constexpr Index width = StripKernel::panel_columns;
+    const Index words = words_for(b.rows);
+    OwnedTensor strips = new_strips(*kernel_, b.columns, words);
+    auto* const panels = strips.view.row<std::uint32_t>(0);
+    for_squares(b, strips.view.rows * strip_width_, [=](Index word, Index left, const auto& read) {
+      std::uint32_t* to = panels + (left / width * words + word) * width + left % width;
+      for (Index i = 0; i < side; ++i) store_bits(to + i * width, read(i));
+    });
+    return strips;
+  }
+
+  OwnedTensor words_of_columns(Tensor a) const {
+    OwnedTensor lines =
+        new_matrix(DType::int32, round_up(kernel_->padded_rows(a.columns), side), words_for(a.rows));
+    for_squares(a, lines.view.rows, [to = lines.view](Index word, Index left, const auto& read) {
+      transpose_words(read, to.row<std::uint32_t>(left) + word, to.stride);
+    });
+    return lines;
+  }
+
+  void multiply(const Product& p, const Lines& a, Tensor strips) const {
+    const OwnedTensor words =
+        a.are_columns ? words_of_columns(a.matrix) : words_of_rows(a.matrix, kernel_->padded_rows(a.count()));
+    with_element_type<Bfloat16>(p.c.type, [&]<class Out>(Out) {
+      multiply_by_strips(threads_, *kernel_, words.view, strips, p.c, [&](const Tile& tile, Tensor sums) {
+        finish_tile<Out, QuickMath>(
+            p, tile, [=](Index row, Lanes at) { return load_vector(sums.row<float>(row) + at.first); });
+      });
+    });
+  }
+
+  int threads_;
+  std::unique_ptr<const StripKernel> kernel_;
+  Index strip_width_;
+};
+
+}  // namespace legere::cpu
+
 // ==== legere/backend/cpu/activation.hpp
 // Activations along rows, forward and backward.
 
 namespace legere::cpu {
 
 /// y = activation(x), on the calling thread. `y` may be `x`.
-template <class T, class Functions = Math<RealOf<T>>>
+template <class T>
 void activate_rows(Activation kind, Tensor x, Tensor y) {
   with_activation(kind, [&](auto constant) {
     for (Index row = 0; row < x.rows; ++row) {
       const T* in = x.row<T>(row);
       T* out = y.row<T>(row);
-      for_lanes<T>(x.columns,
-                   [=](Lanes at) { at.put(out, activate<constant(), Functions>(at.of(in)).value); });
+      for_lanes<T>(x.columns, [=](Lanes at) { at.put(out, activate<constant(), Math<T>>(at.of(in)).value); });
     }
   });
 }
@@ -13116,87 +13618,27 @@ void activate_rows_backward(Activation kind, Tensor x, Tensor gradient) {
 
 }  // namespace legere::cpu
 
-// ==== legere/backend/cpu/product.hpp
-// The matrix product that linear layers are made of, and what a library must offer to compute it.
-
-#include <string>
-
-namespace legere::cpu {
-
-/// c = activation(op(a) op(b) + bias), or with `add`, c += op(a) op(b).
-struct Product {
-  Tensor a{};
-  bool transpose_a = false;
-  Tensor b{};
-  bool transpose_b = false;
-  const void* b_packing = nullptr;
-  Tensor c{};
-  bool add = false;
-  Tensor bias{};  ///< Optional, [1, c.columns].
-  Activation activation = Activation::none;
-  bool quantized = false;  ///< In int8, on a multiplier that has it.
-
-  Index depth() const { return transpose_a ? a.rows : a.columns; }
-
-  void check_shapes() const {
-    require_shape("product", a, transpose_a ? depth() : c.rows, transpose_a ? c.rows : depth());
-    require_shape("product", b, transpose_b ? c.columns : depth(), transpose_b ? depth() : c.columns);
-  }
-};
-
-class Multiplier {
- public:
-  Multiplier() = default;
-  Multiplier(const Multiplier&) = delete;
-  Multiplier& operator=(const Multiplier&) = delete;
-  virtual ~Multiplier() = default;
-
-  virtual std::string description() const = 0;
-  /// Prepares a weight matrix to be the transposed `b` of many products.
-  virtual Operand pack(const OwnedTensor& weight) const = 0;
-  virtual Operand pack_unquantized(const OwnedTensor& weight) const { return pack(weight); }
-  /// Whether products by packed weights run well within a parallel loop.
-  virtual bool nests() const { return false; }
-  virtual void multiply(const Product& product) const = 0;
-};
-
-/// `matrix` itself if it already has that type.
-inline OwnedTensor converted(const OwnedTensor& matrix, DType type) {
-  if (matrix.view.type == type) return matrix;
-  Buffer storage = allocate(matrix.view.size() * size_of(type));
-  const Tensor view{storage.get(), type, matrix.view.rows, matrix.view.columns, matrix.view.columns};
-  copy(matrix.view, view);
-  return {view, std::move(storage)};
-}
-
-}  // namespace legere::cpu
-
 // ==== legere/backend/cpu/blas_multiplier.hpp
 // Products on OpenBLAS, through xtensor-blas.
 //
 // The result is cut into one tile for each thread, and each tile is one single-threaded call. Threads then
 // meet only at the end, and each applies the activation to what it has just written.
-// BLAS has no bf16, so such tiles are widened first: the results are bf16's, at less than fp32's speed.
 
 #include <algorithm>
 #include <string>
 
 namespace legere::cpu {
 
-template <class Stored>
+template <class Real>
 class BlasMultiplier final : public Multiplier {
  public:
   explicit BlasMultiplier(int threads) : threads_(threads) {}
 
   std::string description() const override {
-    return concat("OpenBLAS, ", openblas_get_corename(), " kernels",
-                  std::is_same_v<Stored, Real> ? "" : ", on bf16 widened to fp32");
+    return concat("OpenBLAS, ", openblas_get_corename(), " kernels");
   }
 
-  Operand pack(const OwnedTensor& weight) const override {
-    const OwnedTensor stored = converted(weight, dtype_of<Stored>);
-    return {stored.view, stored.storage};
-  }
+  Operand pack(const OwnedTensor& weight) const override { return {weight.view, weight.storage}; }
 
   void multiply(const Product& p) const override {
     p.check_shapes();
@@ -13213,14 +13655,15 @@ class BlasMultiplier final : public Multiplier {
                  tile.a = p.transpose_a ? p.a.column_range(top, rows) : p.a.row_range(top, rows);
                  tile.b = p.transpose_b ? p.b.row_range(left, columns) : p.b.column_range(left, columns);
                  tile.c = p.c.row_range(top, rows).column_range(left, columns);
+                 if (p.before_activation)
+                   tile.before_activation =
+                       p.before_activation.row_range(top, rows).column_range(left, columns);
                  if (p.bias) tile.bias = p.bias.column_range(left, columns);
                  multiply_tile(tile);
                });
   }
 
  private:
-  using Real = RealOf<Stored>;
-
   /// A tile packs its rows of a and its columns of b, so the grid with the least height + width wins.
   std::pair<Index, Index> tile_shape(Index rows, Index columns) const {
     std::pair best{rows, columns};
@@ -13234,10 +13677,7 @@ class BlasMultiplier final : public Multiplier {
   }
 
   static void multiply_tile(const Product& p) {
-    const OwnedTensor a = converted({p.a}, dtype_of<Real>);
-    const OwnedTensor b = converted({p.b}, dtype_of<Real>);
-    const OwnedTensor wide = converted({p.c}, dtype_of<Real>);
-    const Tensor c = wide.view;
+    const Tensor c = p.before_activation ? p.before_activation : p.c;
     // BLAS clears c before it adds to it; starting from the bias instead costs no further pass.
     if (p.bias) {
       for (Index row = 0; row < c.rows; ++row) copy(p.bias, c.row_range(row, 1));
@@ -13245,11 +13685,10 @@ class BlasMultiplier final : public Multiplier {
     const auto operation = [](bool transpose) { return transpose ? cxxblas::Trans : cxxblas::NoTrans; };
     cxxblas::gemm<int>(cxxblas::RowMajor, operation(p.transpose_a), operation(p.transpose_b),
                        static_cast<int>(c.rows), static_cast<int>(c.columns), static_cast<int>(p.depth()),
-                       Real{1}, a.view.row<const Real>(0), static_cast<int>(a.view.stride),
-                       b.view.row<const Real>(0), static_cast<int>(b.view.stride),
-                       p.add || p.bias ? Real{1} : Real{0}, c.row<Real>(0), static_cast<int>(c.stride));
-    if (p.activation != Activation::none) activate_rows<Real>(p.activation, c, c);
-    if (c.data != p.c.data) copy(c, p.c);
+                       Real{1}, p.a.row<const Real>(0), static_cast<int>(p.a.stride), p.b.row<const Real>(0),
+                       static_cast<int>(p.b.stride), p.add || p.bias ? Real{1} : Real{0}, c.row<Real>(0),
+                       static_cast<int>(c.stride));
+    if (p.activation != Activation::none) activate_rows<Real>(p.activation, c, p.c);
   }
 
   int threads_;
@@ -13335,6 +13774,104 @@ inline Index free_memory(const std::filesystem::path& root = "/") {
   }
   return std::max<Index>(least, 0);
 }
+
+}  // namespace legere::cpu
+
+// ==== legere/backend/cpu/panel_multiplier.hpp
+// fp32 products on weights that are packed once. BLAS packs both operands in every call; here the weights
+// wait in panels of [inputs, block_width], and the activations are read where they lie.
+// Every output is summed in the same order, so a row's result does not depend on the other rows.
+// Training's weights change at each step, and stay with BLAS.
+
+#include <algorithm>
+#include <string>
+
+namespace legere::cpu {
+
+class PanelMultiplier final : public Multiplier {
+ public:
+  explicit PanelMultiplier(int threads) : threads_(threads), blas_(threads) {}
+
+  /// Whether this build's vectors are the processor's widest. If not, BLAS wins, as it chooses at run time.
+  static bool suits_processor() {
+#ifdef __x86_64__
+    return lanes<float> == (__builtin_cpu_supports("avx512f") ? 16 : 8) && __builtin_cpu_supports("fma");
+#else
+    return false;
+#endif
+  }
+
+  std::string description() const override {
+    return blas_.description() + ", in training; our own on packed weights in prediction";
+  }
+
+  Operand pack(const OwnedTensor& weight) const override {
+    const Tensor& w = weight.view;
+    const Buffer storage = allocate(round_up(w.rows, width) * w.columns * size_of(DType::fp32));
+    const Tensor matrix{storage.get(), DType::fp32, w.rows, w.columns, w.columns};
+    // Two threads that touch one fresh huge page would each wait for it to be cleared.
+    const Index chunk = round_up(divide_up(w.rows, threads_), width);
+    for_chunks(threads_, w.rows, chunk, [&](Index first, Index count) {
+      for (Index output = first; output < first + count; output += width) {
+        const Index outputs = std::min(width, w.rows - output);
+        if (outputs < width) zero(panel(matrix, output));
+        transpose<float>(w.row_range(output, outputs), panel(matrix, output));
+      }
+    });
+    return {matrix, storage, storage};
+  }
+
+  bool nests() const override { return true; }
+
+  void multiply(const Product& p) const override {
+    if (p.b_packing == nullptr) return blas_.multiply(p);
+    p.check_shapes();
+    if (p.c.size() == 0) return;
+    for_tiles<float>(threads_, p.c, {strip_width, block_rows, 128 * block_rows},
+                     [&](const Tile& tile, Tensor sums) { multiply_tile(p, tile, sums); });
+  }
+
+ private:
+  static constexpr Index width = block_width<float>;
+  static constexpr Index strip_width = 64;
+  static constexpr Index most_depth = 768;  ///< 192 KiB of a strip, and 18 KiB of a block's rows.
+
+  static Tensor panel(Tensor packed, Index first_output) {
+    return packed.row_range(first_output, width).reshaped(packed.columns, width);
+  }
+
+  static void multiply_tile(const Product& p, const Tile& tile, Tensor sums) {
+    const Index step = divide_up(p.depth(), divide_up(p.depth(), most_depth));
+    const Index next = tile.left + strip_width < p.c.columns ? tile.left + strip_width : 0;
+    Lookahead upcoming(p.b.row_range(next, std::min(strip_width, p.c.columns - next)),
+                       divide_up(tile.rows, block_rows) * divide_up(p.depth(), step));
+    for (Index k = 0; k < p.depth(); k += step) {
+      const Index depth = std::min(step, p.depth() - k);
+      for_row_blocks(tile.rows, [&](auto rows, Index row) {
+        upcoming.advance();
+        const Strided<float> a{p.a.row<float>(tile.top + row) + k, p.a.stride, 1};
+        if (k + depth == p.depth())
+          prefetch(p.c.row_range(tile.top + row, rows()).column_range(tile.left, tile.columns));
+        for (Index column = 0; column < tile.columns; column += width) {
+          multiply_block<rows(), block_vectors>(RealSums<float>{}, a,
+                                                panel(p.b, tile.left + column).template row<float>(k), width,
+                                                sums.row<float>(row) + column, sums.stride, depth, k > 0);
+        }
+        if (k + depth == p.depth())
+          finish(p, {tile.top + row, rows(), tile.strip, tile.left, tile.columns},
+                 sums.row_range(row, rows()));
+      });
+    }
+  }
+
+  [[gnu::noinline]] static void finish(const Product& p, const Tile& part, Tensor sums) {
+    finish_tile<float, Math<float>>(
+        p, part, [=](Index row, Lanes at) { return load_vector(sums.row<float>(row) + at.first); });
+  }
+
+  int threads_;
+  BlasMultiplier<float> blas_;
+};
 
 }  // namespace legere::cpu
 
@@ -13557,74 +14094,144 @@ class Quantizer {
 
 }  // namespace legere::cpu
 
-// ==== legere/backend/cpu/tiles.hpp
-// How a product on packed weights is shared out. The weights are cut into strips of output columns that fit
-// in a core's second cache. A task takes one strip past many rows, and finishes the sums while they are hot.
+// ==== legere/backend/cpu/int8_multiplier.hpp
+// Products in int8: weights with a scale for each output channel, fixed when they are packed, and activations
+// with a scale for each token. The integer sums are exact, so a row's result does not depend on the other
+// rows, on the threads or on the kernel.
+//
+// Training's weights change at each step, so its products round both sides as they go. The forward product is
+// prediction's. The gradient of the weights sums over tokens, and so has its scales for each channel.
 
 #include <algorithm>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
 
 namespace legere::cpu {
 
-struct Tiling {
-  Index strip_width = 0;
-  Index row_multiple = 0;  ///< The rows that the kernel takes at once.
-  Index most_rows = 0;     ///< A multiple of that.
-};
+class Int8Multiplier final : public Multiplier {
+ public:
+  Int8Multiplier(int threads, std::unique_ptr<const StripKernel> kernel)
+      : threads_(threads), kernel_(std::move(kernel)), tiling_(kernel_->tiling()), in_fp32_(threads) {}
 
-struct Tile {
-  Index top = 0;
-  Index rows = 0;
-  Index strip = 0;
-  Index left = 0;
-  Index columns = 0;
-};
+  std::string description() const override { return "int8: " + kernel_->description(); }
 
-/// Calls `body(tile, sums)` for each tile of c, where sums is the thread's own [most_rows, strip_width].
-template <class Sum, class Body>
-void for_tiles(int threads, Tensor c, const Tiling& tiling, const Body& body) {
-  constexpr Index tasks_per_thread = 8;  // Enough that the last ones end nearly together.
-  const Index strips = divide_up(c.columns, tiling.strip_width);
-  const Index sharing = omp_in_parallel() != 0 ? 1 : threads;
-  Index bands = std::max(divide_up(c.rows, tiling.most_rows), divide_up(tasks_per_thread * sharing, strips));
-  // Each thread then has rows of its own, if there are enough to repay its reading all the weights.
-  if (c.rows >= 128 * sharing) bands = round_up(bands, sharing);
-  const Index height = round_up(divide_up(c.rows, bands), tiling.row_multiple);
-  run_workers(threads, divide_up(c.rows, height) * strips, [&] {
-    return [&, sums = Scratch<Sum>(height, tiling.strip_width)](Index task) mutable {
-      const Index top = task / strips * height;
-      const Index left = task % strips * tiling.strip_width;
-      body(Tile{top, std::min(height, c.rows - top), task % strips, left,
-                std::min(tiling.strip_width, c.columns - left)},
-           sums.view());
-    };
-  });
-}
+  Operand pack(const OwnedTensor& weight) const override {
+    const Tensor& w = weight.view;
+    const auto packing =
+        std::make_shared<const Packing>(packed({w}, ChannelFactors::balancing(column_squares(w))));
+    return {.matrix = {packing->strips.view.data, DType::int32, w.rows, w.columns, w.columns},
+            .packing = packing,
+            .quantized = true};
+  }
 
-/// c = activation(product + bias), or c += product, on a tile, where `product(row of the tile, Lanes)` gives
-/// one vector.
-template <class Functions, class Source>
-[[gnu::flatten]] void finish_tile(const Product& p, const Tile& tile, const Source& product) {
-  const float* bias = p.bias ? p.bias.row<float>(0) + tile.left : nullptr;
-  const Tensor out = p.c.row_range(tile.top, tile.rows).column_range(tile.left, tile.columns);
-  if (p.add) {
-    return for_lanes<float>(out.columns, [=](Lanes at) {
-      for (Index row = 0; row < out.rows; ++row)
-        at.put(out.row<float>(row), at.of(out.row<float>(row)) + product(row, at));
+  Operand pack_unquantized(const OwnedTensor& weight) const override { return in_fp32_.pack(weight); }
+
+  bool nests() const override { return true; }
+
+  void multiply(const Product& p) const override {
+    if (!p.quantized) return in_fp32_.multiply(p);
+    p.check_shapes();
+    if (p.c.size() == 0) return;
+    if (p.b_packing != nullptr) return multiply(p, *static_cast<const Packing*>(p.b_packing));
+    if (p.transpose_b) return multiply(p, packed(p.right(), ChannelFactors::balancing(column_squares(p.b))));
+    // Gradients gain nothing from balancing. A long sum goes in parts, which fit the cache and have finer
+    // scales.
+    for_parts(p, 2048, [&](const Product& part) {
+      multiply(part, packed(part.right(), ChannelFactors::signs(part.depth())));
     });
   }
-  with_activation(p.activation, [=](auto kind) {
-    for_lanes<float>(out.columns, [=](Lanes at) {
-      const Vector<float> own_bias = bias != nullptr ? at.of(bias) : Vector<float>(0);
-      for (Index row = 0; row < out.rows; ++row)
-        at.put(out.row<float>(row), activate<kind(), Functions>(product(row, at) + own_bias).value);
+
+ private:
+  /// The b of a product. Its vectors are padded to whole strips.
+  struct Packing {
+    ChannelFactors factors;
+    OwnedTensor strips;
+    std::vector<float> scales{};
+    std::vector<std::int32_t> excess{};  ///< The kernel's sums where every activation is zero.
+  };
+
+  Packing packed(const Lines& b, ChannelFactors factors) const {
+    const Index words = words_for(b.length());
+    const Index width = tiling_.strip_width;
+    Packing packing{std::move(factors), new_strips(*kernel_, b.count(), words)};
+    const Tensor strips = packing.strips.view;
+    packing.scales.resize(strips.rows * width);
+    packing.excess.resize(strips.rows * width);
+    Scratch<std::uint32_t> zeros(kernel_->padded_rows(1), words);
+    std::fill_n(zeros[0], zeros.view().size(), zero_activations);
+    run_workers(threads_, strips.rows, [&] {
+      return [&, quantizer = Quantizer(packing.factors), reader = LineReader(b),
+              integers = Scratch<std::uint32_t>(width, words),
+              sums = Scratch<std::int32_t>(zeros.view().rows, width)](Index strip) mutable {
+        const Index count = std::min(width, b.count() - strip * width);
+        if (count < width) zero(integers.view());
+        reader.read(strip * width, count, [&](Index line, const float* values) {
+          packing.scales[line] = quantizer.weights(values, integers[line % width]);
+        });
+        kernel_->pack_strip(integers.view(), strips.row_range(strip, 1));
+        kernel_->multiply(zeros.view().row_range(0, 1), strips.row_range(strip, 1), sums.view(), {});
+        std::copy_n(sums[0], width, &packing.excess[strip * width]);
+      };
     });
-  });
-}
+    return packing;
+  }
+
+  void multiply(const Product& p, const Packing& b) const {
+    const Lines a = p.left();
+    const Index padding = kernel_->padded_rows(a.count()) - a.count();
+    Scratch<std::uint32_t> integers(a.count() + padding, words_for(a.length()));
+    zero(integers.view().row_range(a.count(), padding));
+    std::vector<float> scales(a.count());
+    run_workers(threads_, divide_up(a.count(), rows_per_task), [&] {
+      return [&, quantizer = Quantizer(b.factors), reader = LineReader(a)](Index task) mutable {
+        const Index first = task * rows_per_task;
+        reader.read(first, std::min(rows_per_task, a.count() - first), [&](Index line, const float* values) {
+          scales[line] = quantizer.activations(values, integers[line]);
+        });
+      };
+    });
+
+    multiply_by_strips(
+        threads_, *kernel_, integers.view(), b.strips.view, p.c, [&](const Tile& tile, Tensor sums) {
+          finish_tile<float, QuickMath>(
+              p, tile,
+              [sums = sums.row<std::int32_t>(0), stride = sums.stride, of_rows = &scales[tile.top],
+               of_columns = &b.scales[tile.left], excess = &b.excess[tile.left]](Index row, Lanes at) {
+                return to_floats(load_bits<SignedWords>(sums + row * stride + at.first) -
+                                 load_bits<SignedWords>(excess + at.first)) *
+                       (load_vector(of_columns + at.first) * Vector<float>(of_rows[row]));
+              });
+        });
+  }
+
+  std::vector<float> column_squares(Tensor w) const {
+    std::vector<float> squares(w.columns);
+    const Index chunk = std::max<Index>(round_up(divide_up(w.columns, threads_), 16), 128);
+    with_element_type<Bfloat16>(w.type, [&]<class Entry>(Entry) {
+      for_chunks(threads_, w.columns, chunk, [&](Index left, Index count) {
+        float* sums = &squares[left];
+        for (Index row = 0; row < w.rows; ++row) {
+          const Entry* values = w.row<Entry>(row) + left;
+          for_lanes<float>(
+              count, [=](Lanes at) { at.put(sums, xsimd::fma(at.of(values), at.of(values), at.of(sums))); });
+        }
+      });
+    });
+    return squares;
+  }
+
+  int threads_;
+  std::unique_ptr<const StripKernel> kernel_;
+  Tiling tiling_;
+  PanelMultiplier in_fp32_;
+};
 
 }  // namespace legere::cpu
 
 // ==== legere/backend/cpu/integer_kernel.hpp
-// Exact products of the integers that a Quantizer makes, and our own vector kernel for them.
+// Exact products of the integers that a Quantizer makes, on processors without VNNI.
 //
 // AVX2 multiplies bytes only into sums of two, in 16 bits. The usual kernel widens each such sum at once,
 // which takes a second multiplication, and saturates where the pair is too large. The quantizer's bounds rule
@@ -13634,33 +14241,9 @@ template <class Functions, class Source>
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <string>
 
 namespace legere::cpu {
-
-/// Its matrices are int32 tensors of words, of four integers each.
-class IntegerKernel {
- public:
-  IntegerKernel() = default;
-  IntegerKernel(const IntegerKernel&) = delete;
-  IntegerKernel& operator=(const IntegerKernel&) = delete;
-  virtual ~IntegerKernel() = default;
-
-  virtual std::string description() const = 0;
-  virtual Tiling tiling() const = 0;
-  /// The most rows of one call to `multiply`.
-  virtual Index rows_at_once() const = 0;
-  /// A multiple of 64.
-  virtual Index strip_bytes(Index words) const = 0;
-  /// `weights` is [strip_width, words].
-  virtual void pack_strip(Tensor weights, void* strip) const = 0;
-  /// sums [rows, strip_width] = (activations - 128) weightsᵀ. The rows of both have no gaps, and may be read
-  /// and written up to the next row_multiple. `upcoming` is what the caller writes next, for the kernel to
-  /// fetch meanwhile.
-  virtual void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
-                        const Tensor& upcoming) const = 0;
-};
 
 using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Words))));
 using SignedShorts = std::int16_t __attribute__((vector_size(sizeof(Words))));
@@ -13731,49 +14314,43 @@ using NativeSteps = PortableSteps;
 /// A strip is a row of panels. For each run a panel holds the values from which its partial sums start, which
 /// take the activations' 128 off again, and then each of the run's words for every column.
 template <class Steps>
-class VectorIntegerKernel final : public IntegerKernel {
+class VectorIntegerKernel final : public StripKernel {
  public:
   std::string description() const override { return concat("our own, on ", Steps::name); }
   Tiling tiling() const override { return {strip_width, block_rows, 64 * block_rows}; }
-  Index rows_at_once() const override { return block_rows; }
-  Index strip_bytes(Index words) const override { return strip_width * with_starts(words) * 4; }
+  Index strip_words(Index words) const override { return strip_width * with_starts(words); }
 
-  [[gnu::flatten]] void pack_strip(Tensor weights, void* strip) const override {
-    auto* to = static_cast<std::uint32_t*>(strip);
+  [[gnu::flatten]] void pack_strip(Tensor weights, Tensor strip) const override {
+    auto* to = strip.row<std::uint32_t>(0);
     for (Index left = 0; left < strip_width; left += width) {
       for (Index first = 0; first < weights.columns; first += words_per_run, to += run_size) {
         for (const Index side : {Index{0}, lanes<float>}) {
           for (Index word = 0; word < words_per_run; word += lanes<float>) {
-            transpose_square<float>(
+            transpose_words(
                 [=](Index i) {
-                  return std::bit_cast<Vector<float>>(
-                      load_bits<Words>(weights.row<std::uint32_t>(left + side + i) + first + word));
+                  return load_bits<Words>(weights.row<std::uint32_t>(left + side + i) + first + word);
                 },
-                [=](Index i, const Vector<float>& words) {
-                  std::memcpy(to + (word + i + 1) * width + side, &words, sizeof words);
-                });
+                to + (word + 1) * width + side, width);
           }
           Partial excess{};
           for (Index i = 1; i <= words_per_run; ++i)
             excess = Steps::step(excess, Words{} + zero_activations, load_bits<Words>(to + i * width + side));
-          const Partial start = -excess;
-          std::memcpy(to + side, &start, sizeof start);
+          store_bits(to + side, -excess);
         }
       }
     }
   }
 
-  [[gnu::flatten]] void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
+  [[gnu::flatten]] void multiply(const Tensor& activations, const Tensor& strip, const Tensor& sums,
                                  const Tensor& upcoming) const override {
     for_row_blocks(activations.rows, [&](auto rows, Index row) {
       for (Index left = 0; left < strip_width; left += width) {
         // A few lines at a time: the processor would stall on more misses than it can track.
         if (left < upcoming.columns)
           prefetch(upcoming.column_range(left, std::min(width, upcoming.columns - left)));
-        multiply_panel<rows()>(
-            activations.row<std::uint32_t>(row), activations.columns,
-            static_cast<const std::uint32_t*>(strip) + left * with_starts(activations.columns),
-            sums.row<std::int32_t>(row) + left);
+        multiply_panel<rows()>(activations.row<std::uint32_t>(row), activations.columns,
+                               strip.row<std::uint32_t>(0) + left * with_starts(activations.columns),
+                               sums.row<std::int32_t>(row) + left);
       }
     });
   }
@@ -13819,310 +14396,255 @@ class VectorIntegerKernel final : public IntegerKernel {
     }
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
-      std::memcpy(sums + r * strip_width, &totals[r][0], sizeof(SignedWords));
-      std::memcpy(sums + r * strip_width + lanes<float>, &totals[r][1], sizeof(SignedWords));
+      store_bits(sums + r * strip_width, totals[r][0]);
+      store_bits(sums + r * strip_width + lanes<float>, totals[r][1]);
     }
   }
 };
 
 }  // namespace legere::cpu
 
-// ==== legere/backend/cpu/lines.hpp
-// The vectors along which a product sums: the rows of a matrix, or its columns.
+// ==== legere/backend/cpu/onednn_kernel.hpp
+// Strips on oneDNN, which chooses its instructions at run time: for AMX, and for processors that have more
+// than the build's flags allow. Each tile is one single-threaded call. Tiles have only a few shapes, because
+// a primitive takes a millisecond to make and 100 KB to keep.
 
-#include <algorithm>
+#ifdef LEGERE_WITH_ONEDNN
 
-namespace legere::cpu {
-
-struct Lines {
-  Tensor matrix{};
-  bool are_columns = false;
-
-  Index count() const { return are_columns ? matrix.columns : matrix.rows; }
-  Index length() const { return are_columns ? matrix.rows : matrix.columns; }
-
-  /// A stretch of every line.
-  Lines part(Index first, Index size) const {
-    return {are_columns ? matrix.row_range(first, size) : matrix.column_range(first, size), are_columns};
-  }
-};
-
-/// Gives lines as fp32 without gaps. Each thread needs its own.
-class LineReader {
- public:
-  /// The padding keeps the copies' rows from sharing their places in the cache.
-  explicit LineReader(const Lines& lines)
-      : lines_(lines), copies_(lines.are_columns ? at_once : 1, round_up(lines.length(), 32) + 16) {}
-
-  /// Calls `body(line, values)` on `count` lines from `first` on.
-  template <class Body>
-  void read(Index first, Index count, const Body& body) {
-    for (Index line = first; line < first + count; ++line) {
-      const Index place = (line - first) % at_once;
-      if (lines_.are_columns && place == 0) copy_columns(line, std::min(at_once, first + count - line));
-      body(line, lines_.are_columns ? copies_[place] : row(line));
-    }
-  }
-
- private:
-  static constexpr Index at_once = 16;  ///< A cache line of each row.
-
-  const float* row(Index index) {
-    if (lines_.matrix.type == DType::fp32) return lines_.matrix.row<float>(index);
-    copy(lines_.matrix.row_range(index, 1), copies_.view().column_range(0, lines_.length()));
-    return copies_[0];
-  }
-
-  void copy_columns(Index first, Index count) {
-    constexpr Index step = lanes<float>;
-    constexpr Index ahead = 32;
-    const Tensor from = lines_.matrix.column_range(first, count);
-    for (Index top = 0; top < from.rows; top += step) {
-      if (top + ahead + step <= from.rows) prefetch(from.row_range(top + ahead, step));
-      const Index rows = std::min(step, from.rows - top);
-      transpose<float>(from.row_range(top, rows), copies_.view().column_range(top, rows));
-    }
-  }
-
-  Lines lines_;
-  Scratch<float> copies_;
-};
-
-}  // namespace legere::cpu
-
-// ==== legere/backend/cpu/panel_multiplier.hpp
-// fp32 products on weights that are packed once. BLAS packs both operands in every call; here the weights
-// wait in panels of [inputs, panel_width], and the activations are read where they lie.
-// Every output is summed in the same order, so a row's result does not depend on the other rows.
-// Training's weights change at each step, and stay with BLAS.
-
-#include <algorithm>
+#include <map>
+#include <mutex>
+#include <oneapi/dnnl/dnnl.hpp>
 #include <string>
+#include <type_traits>
+#include <utility>
 
 namespace legere::cpu {
 
-class PanelMultiplier final : public Multiplier {
+class OnednnKernel final : public StripKernel {
  public:
-  explicit PanelMultiplier(int threads) : threads_(threads), blas_(threads) {}
+  using Instructions = dnnl::cpu_isa;
 
-  /// Whether this build's vectors are the processor's widest. If not, BLAS wins, as it chooses at run time.
-  static bool suits_processor() {
+  explicit OnednnKernel(Elements elements) : in_bytes_(elements == Elements::int8) {}
+
+  static bool processor_has([[maybe_unused]] Instructions x86_instructions) {
 #ifdef __x86_64__
-    return lanes<float> == (__builtin_cpu_supports("avx512f") ? 16 : 8) && __builtin_cpu_supports("fma");
+    // These instruction sets are bit masks that include the sets which they extend.
+    const auto wanted = static_cast<unsigned>(x86_instructions);
+    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
 #else
     return false;
 #endif
   }
 
+  /// Plain AVX-512 only emulates bf16, slower than fp32.
+  static bool is_native(Elements elements) {
+    if (elements == Elements::bf16) return processor_has(Instructions::avx512_core_bf16);
+    return processor_has(Instructions::avx512_core_vnni) || processor_has(Instructions::avx2_vnni);
+  }
+
   std::string description() const override {
-    return blas_.description() + ", in training; our own on packed weights in prediction";
+    return concat("oneDNN ", dnnl::version()->major, ".", dnnl::version()->minor, ", ",
+                  plan_for(most_rows, 16 * word_multiple).shapes.impl_info_str());
   }
+  Tiling tiling() const override { return {strip_width, row_multiple, most_rows}; }
+  Index rows_at_once() const override { return most_rows; }
+  Index padded_rows(Index rows) const override { return round_up(rows, row_multiple); }
 
-  Operand pack(const OwnedTensor& weight) const override {
-    const OwnedTensor wide = converted(weight, DType::fp32);
-    const Tensor& w = wide.view;
-    const Buffer storage = allocate(round_up(w.rows, width) * w.columns * size_of(DType::fp32));
-    const Tensor matrix{storage.get(), DType::fp32, w.rows, w.columns, w.columns};
-    // Two threads that touch one fresh huge page would each wait for it to be cleared.
-    const Index chunk = round_up(divide_up(w.rows, threads_), width);
-    for_chunks(threads_, w.rows, chunk, [&](Index first, Index count) {
-      for (Index output = first; output < first + count; output += width) {
-        const Index outputs = std::min(width, w.rows - output);
-        if (outputs < width) zero(panel(matrix, output));
-        transpose<float>(w.row_range(output, outputs), panel(matrix, output));
-      }
+  void multiply(const Tensor& a, const Tensor& strip, const Tensor& sums,
+                const Tensor& /*upcoming*/) const override {
+    const Plan& plan = plan_for(padded_rows(a.rows), a.columns);
+    guarded([&] {
+      // A scratchpad of the caller's own lets several threads run one primitive at once.
+      const Buffer scratchpad = allocate(static_cast<Index>(plan.scratchpad.get_size()));
+      dnnl::stream stream(engine_);
+      plan.primitive.execute(stream, {{DNNL_ARG_SRC, {plan.a, engine_, a.data}},
+                                      {DNNL_ARG_WEIGHTS, {plan.b, engine_, strip.data}},
+                                      {DNNL_ARG_DST, {plan.c, engine_, sums.data}},
+                                      {DNNL_ARG_SCRATCHPAD, {plan.scratchpad, engine_, scratchpad.get()}}});
+      stream.wait();
     });
-    return {matrix, storage, storage};
-  }
-
-  bool nests() const override { return true; }
-
-  void multiply(const Product& p) const override {
-    if (p.b_packing == nullptr) return blas_.multiply(p);
-    p.check_shapes();
-    if (p.c.size() == 0) return;
-    for_tiles<float>(threads_, p.c, {strip_width, block_rows, 128 * block_rows},
-                     [&](const Tile& tile, Tensor sums) { multiply_tile(p, tile, sums); });
   }
 
  private:
-  static constexpr Index width = panel_width<float>;
-  static constexpr Index strip_width = 64;
-  static constexpr Index most_depth = 768;  ///< 192 KiB of a strip, and 18 KiB of a block's rows.
+  using Layout = dnnl::memory::desc;
+  using Type = dnnl::memory::data_type;
+  using Tag = dnnl::memory::format_tag;
+  static constexpr Index strip_width = 2 * panel_columns;
+  static constexpr Index row_multiple = 32;
+  static constexpr Index most_rows = 256;
 
-  static Tensor panel(Tensor packed, Index first_output) {
-    return packed.row_range(first_output, width).reshaped(packed.columns, width);
-  }
+  struct Plan {
+    dnnl::matmul::primitive_desc shapes;
+    Layout a, b, c, scratchpad;
+    dnnl::matmul primitive;
+  };
 
-  static void multiply_tile(const Product& p, const Tile& tile, Tensor sums) {
-    const Index step = divide_up(p.depth(), divide_up(p.depth(), most_depth));
-    for (Index k = 0; k < p.depth(); k += step) {
-      const Index depth = std::min(step, p.depth() - k);
-      for_row_blocks(tile.rows, [&](auto rows, Index row) {
-        const Strided<float> a{p.a.row<float>(tile.top + row) + k, p.a.stride, 1};
-        if (k + depth == p.depth())
-          prefetch(p.c.row_range(tile.top + row, rows()).column_range(tile.left, tile.columns));
-        for (Index column = 0; column < tile.columns; column += width) {
-          multiply_block<rows()>(RealSums<float>{}, a, panel(p.b, tile.left + column).template row<float>(k),
-                                 width, sums.row<float>(row) + column, sums.stride, depth, k > 0);
-        }
-        if (k + depth == p.depth())
-          finish(p, {tile.top + row, rows(), tile.strip, tile.left, tile.columns},
-                 sums.row_range(row, rows()));
-      });
+  /// On this thread alone, and with our errors.
+  template <class Body>
+  static std::invoke_result_t<Body> guarded(const Body& body) {
+    const ThreadCount alone(1);
+    try {
+      return body();
+    } catch (const dnnl::error& error) {
+      fail("oneDNN: ", error.what());
     }
   }
 
-  [[gnu::noinline]] static void finish(const Product& p, const Tile& part, Tensor sums) {
-    finish_tile<Math<float>>(
-        p, part, [=](Index row, Lanes at) { return load_vector(sums.row<float>(row) + at.first); });
+  Plan make_plan(Index rows, Index words) const {
+    dnnl::primitive_attr attributes;
+    attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+    const Index depth = words * (in_bytes_ ? 4 : 2);
+    const Layout a({rows, depth}, in_bytes_ ? Type::u8 : Type::bf16, Tag::ab);
+    // These two tags are our panels.
+    const Layout b({depth, strip_width}, in_bytes_ ? Type::s8 : Type::bf16,
+                   in_bytes_ ? Tag::BA16a64b4a : Tag::BA16a64b2a);
+    const Layout c({rows, strip_width}, in_bytes_ ? Type::s32 : Type::f32, Tag::ab);
+    const dnnl::matmul::primitive_desc shapes(engine_, a, b, c, attributes);
+    return {shapes, a, b, c, shapes.scratchpad_desc(), dnnl::matmul(shapes)};
   }
 
-  int threads_;
-  BlasMultiplier<float> blas_;
+  const Plan& plan_for(Index rows, Index words) const {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = plans_.find({rows, words}); found != plans_.end()) return found->second;
+    return plans_[{rows, words}] = guarded([&] { return make_plan(rows, words); });
+  }
+
+  bool in_bytes_;
+  dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
+  mutable std::mutex mutex_;
+  mutable std::map<std::pair<Index, Index>, Plan> plans_;
 };
 
 }  // namespace legere::cpu
 
-// ==== legere/backend/cpu/int8_multiplier.hpp
-// Products in int8: weights with a scale for each output channel, fixed when they are packed, and activations
-// with a scale for each token. The integer sums are exact, so a row's result does not depend on the other
-// rows, on the threads or on the kernel.
-//
-// Training's weights change at each step, so its products round both sides as they go. The forward product is
-// prediction's. The gradient of the weights sums over tokens, and so has its scales for each channel.
+#endif
 
-#include <algorithm>
-#include <memory>
-#include <string>
-#include <utility>
-#include <vector>
+// ==== legere/backend/cpu/word_sums.hpp
+// The arithmetic of small products on words of 32 bits that hold several elements of a sum. Their members are
+// those of RealSums.
+
+#include <bit>
+#include <cstdint>
 
 namespace legere::cpu {
 
-class Int8Multiplier final : public Multiplier {
- public:
-  Int8Multiplier(int threads, std::unique_ptr<const IntegerKernel> kernel)
-      : threads_(threads), kernel_(std::move(kernel)), tiling_(kernel_->tiling()), in_fp32_(threads) {}
+// NOLINTBEGIN(portability-simd-intrinsics): xsimd has no widening products.
 
-  std::string description() const override { return "int8: " + kernel_->description(); }
+/// Two bf16 to a word.
+struct Bf16Sums : RealSums<float> {
+  using Element = std::uint32_t;
 
-  Operand pack(const OwnedTensor& weight) const override {
-    const Tensor& w = weight.view;
-    const auto packing =
-        std::make_shared<const Packing>(packed({w}, ChannelFactors::balancing(column_squares(w))));
-    return {.matrix = {packing->storage.get(), DType::int32, w.rows, w.columns, w.columns},
-            .packing = packing,
-            .quantized = true};
+  static Words load(const Element* many) { return load_bits<Words>(many); }
+  static Words spread(Element one) { return Words{} + one; }
+
+#ifdef __AVX512BF16__
+  static constexpr bool native = true;
+  static Sum step(const Sum& sum, Words a, Words b) {
+    return _mm512_dpbf16_ps(sum, std::bit_cast<__m512bh>(a), std::bit_cast<__m512bh>(b));
   }
-
-  Operand pack_unquantized(const OwnedTensor& weight) const override { return in_fp32_.pack(weight); }
-
-  bool nests() const override { return true; }
-
-  void multiply(const Product& p) const override {
-    if (!p.quantized) return in_fp32_.multiply(p);
-    p.check_shapes();
-    if (p.c.size() == 0) return;
-    const Lines a{p.a, p.transpose_a};
-    const Lines b{p.b, !p.transpose_b};
-    if (p.b_packing != nullptr) return multiply(p, a, *static_cast<const Packing*>(p.b_packing));
-    if (p.transpose_b) return multiply(p, a, packed(b, ChannelFactors::balancing(column_squares(p.b))));
-    // Gradients gain nothing from balancing. A long sum goes in parts, which fit the cache and have finer
-    // scales.
-    constexpr Index longest_sum = 2048;
-    Product part = p;
-    for (Index first = 0; first < p.depth(); first += longest_sum, part.add = true) {
-      const Index depth = std::min(longest_sum, p.depth() - first);
-      multiply(part, a.part(first, depth), packed(b.part(first, depth), ChannelFactors::signs(depth)));
-    }
+#else
+  static constexpr bool native = false;
+  static Sum step(const Sum& sum, Words a, Words b) {
+    const auto lower = [](Words pairs) { return std::bit_cast<Sum>(pairs << 16); };
+    const auto upper = [](Words pairs) { return std::bit_cast<Sum>(pairs & 0xFFFF0000U); };
+    return xsimd::fma(lower(a), lower(b), xsimd::fma(upper(a), upper(b), sum));
   }
-
- private:
-  /// The b of a product.
-  struct Packing {
-    ChannelFactors factors;
-    std::vector<float> scales;  ///< Padded to whole strips.
-    Index strip_bytes;
-    Buffer storage;
-
-    void* strip(Index index) const { return static_cast<std::byte*>(storage.get()) + index * strip_bytes; }
-  };
-
-  Packing packed(const Lines& b, ChannelFactors factors) const {
-    const Index words = words_for(b.length());
-    const Index width = tiling_.strip_width;
-    const Index strips = divide_up(b.count(), width);
-    const Index bytes = kernel_->strip_bytes(words);
-    Packing packing{std::move(factors), std::vector<float>(strips * width), bytes, allocate(strips * bytes)};
-    run_workers(threads_, strips, [&] {
-      return [&, quantizer = Quantizer(packing.factors), reader = LineReader(b),
-              integers = Scratch<std::uint32_t>(width, words)](Index strip) mutable {
-        const Index count = std::min(width, b.count() - strip * width);
-        if (count < width) zero(integers.view());
-        reader.read(strip * width, count, [&](Index line, const float* values) {
-          packing.scales[line] = quantizer.weights(values, integers[line % width]);
-        });
-        kernel_->pack_strip(integers.view(), packing.strip(strip));
-      };
-    });
-    return packing;
-  }
-
-  void multiply(const Product& p, const Lines& a, const Packing& b) const {
-    const Index padding = round_up(a.count(), tiling_.row_multiple) - a.count();
-    Scratch<std::uint32_t> integers(a.count() + padding, words_for(a.length()));
-    zero(integers.view().row_range(a.count(), padding));
-    std::vector<float> scales(a.count());
-    run_workers(threads_, divide_up(a.count(), rows_per_task), [&] {
-      return [&, quantizer = Quantizer(b.factors), reader = LineReader(a)](Index task) mutable {
-        const Index first = task * rows_per_task;
-        reader.read(first, std::min(rows_per_task, a.count() - first), [&](Index line, const float* values) {
-          scales[line] = quantizer.activations(values, integers[line]);
-        });
-      };
-    });
-
-    const Index step = kernel_->rows_at_once();
-    for_tiles<std::int32_t>(threads_, p.c, tiling_, [&](const Tile& tile, Tensor sums) {
-      const Index end = tile.top + tile.rows;
-      const Tensor c = p.c.column_range(tile.left, tile.columns);
-      for (Index top = tile.top; top < end; top += step) {
-        const Index rows = std::min(step, end - top);
-        kernel_->multiply(integers.view().row_range(top, rows), b.strip(tile.strip), sums,
-                          c.row_range(top + rows, std::min(step, end - top - rows)));
-        finish_tile<QuickMath>(
-            p, {top, rows, tile.strip, tile.left, tile.columns},
-            [sums = sums.row<std::int32_t>(0), stride = sums.stride, of_rows = &scales[top],
-             of_columns = &b.scales[tile.left]](Index row, Lanes at) {
-              return to_floats(load_bits<SignedWords>(sums + row * stride + at.first)) *
-                     (load_vector(of_columns + at.first) * Vector<float>(of_rows[row]));
-            });
-      }
-    });
-  }
-
-  std::vector<float> column_squares(Tensor w) const {
-    std::vector<float> squares(w.columns);
-    const Index chunk = std::max<Index>(round_up(divide_up(w.columns, threads_), 16), 128);
-    with_element_type<Bfloat16>(w.type, [&]<class Entry>(Entry) {
-      for_chunks(threads_, w.columns, chunk, [&](Index left, Index count) {
-        float* sums = &squares[left];
-        for (Index row = 0; row < w.rows; ++row) {
-          const Entry* values = w.row<Entry>(row) + left;
-          for_lanes<float>(
-              count, [=](Lanes at) { at.put(sums, xsimd::fma(at.of(values), at.of(values), at.of(sums))); });
-        }
-      });
-    });
-    return squares;
-  }
-
-  int threads_;
-  std::unique_ptr<const IntegerKernel> kernel_;
-  Tiling tiling_;
-  PanelMultiplier in_fp32_;
+#endif
 };
+
+struct IntegerSums {
+  using Element = std::int32_t;
+  using Sum = SignedWords;
+
+  static Sum start(const void* /*c*/, bool /*add*/) { return Sum{}; }
+  static Sum load(const Element* many) { return load_bits<Sum>(many); }
+  static Sum spread(Element one) { return Sum{} + one; }
+};
+
+#ifdef __AVX512VNNI__
+/// Four bytes to a word: unsigned on the left, signed on the right. It only overwrites.
+struct ByteSums : IntegerSums {
+  using Result = std::int32_t;
+
+  static Sum step(Sum sum, Sum a, Sum b) {
+    return std::bit_cast<Sum>(_mm512_dpbusd_epi32(std::bit_cast<__m512i>(sum), std::bit_cast<__m512i>(a),
+                                                  std::bit_cast<__m512i>(b)));
+  }
+  static void finish(Sum sum, Result* c, bool /*add*/) { store_bits(c, sum); }
+};
+#endif
+
+// On Arm, and on AVX-512 without VNNI, pairs of integers are no faster than floats.
+#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
+#define LEGERE_HAS_SHORT_SUMS
+
+/// Two 16-bit integers to a word.
+struct ShortSums : IntegerSums {
+  using Result = float;
+
+  float unit;  ///< What 1 in a sum stands for.
+
+  static Sum step(Sum sum, Sum a, Sum b) {
+#ifdef __AVX512VNNI__
+    return std::bit_cast<Sum>(_mm512_dpwssd_epi32(std::bit_cast<__m512i>(sum), std::bit_cast<__m512i>(a),
+                                                  std::bit_cast<__m512i>(b)));
+#else
+    sum += std::bit_cast<Sum>(_mm256_madd_epi16(std::bit_cast<__m256i>(a), std::bit_cast<__m256i>(b)));
+    asm("" : "+v"(sum));  // Or the compiler regroups the sums, and runs out of registers.
+    return sum;
+#endif
+  }
+
+  void finish(Sum sum, float* c, bool add) const {
+    store_vector(c, xsimd::fma(to_floats(sum), Vector<float>(unit), RealSums<float>::start(c, add)));
+  }
+};
+#endif
+
+// NOLINTEND(portability-simd-intrinsics)
+
+}  // namespace legere::cpu
+
+// ==== legere/backend/cpu/kernel_choice.hpp
+// Which kernel multiplies in bf16 and in int8, given the processor and the build.
+
+#include <memory>
+
+namespace legere::cpu {
+
+inline bool has_native_bf16() {
+#ifdef LEGERE_WITH_ONEDNN
+  if (OnednnKernel::is_native(Elements::bf16)) return true;
+#endif
+  return Bf16Sums::native;
+}
+
+/// The best of ours that the build's flags allow.
+inline std::unique_ptr<const StripKernel> own_kernel(Elements elements) {
+  if (elements == Elements::bf16)
+    return std::make_unique<PanelKernel<Bf16Sums>>(Bf16Sums::native ? "AVX512-BF16"
+                                                                    : "values widened to fp32");
+#ifdef __AVX512VNNI__
+  return std::make_unique<PanelKernel<ByteSums>>("AVX512-VNNI");
+#else
+  return std::make_unique<VectorIntegerKernel<NativeSteps>>();
+#endif
+}
+
+/// On the same instructions ours is the faster, as it finishes its sums while they are in the first cache.
+inline std::unique_ptr<const StripKernel> fastest_kernel(Elements elements) {
+#ifdef LEGERE_WITH_ONEDNN
+#ifdef __AVX512VNNI__
+  const bool ours_is_native = elements == Elements::int8 || Bf16Sums::native;
+#else
+  const bool ours_is_native = elements == Elements::bf16 && Bf16Sums::native;
+#endif
+  const bool has_tiles = OnednnKernel::processor_has(OnednnKernel::Instructions::avx512_core_amx);
+  if (has_tiles || (!ours_is_native && OnednnKernel::is_native(elements)))
+    return std::make_unique<OnednnKernel>(elements);
+#endif
+  return own_kernel(elements);
+}
 
 }  // namespace legere::cpu
 
@@ -14225,347 +14747,22 @@ void norm_backward(int threads, const NormArguments& a, const NormGradients& d) 
 
 }  // namespace legere::cpu
 
-// ==== legere/backend/cpu/onednn.hpp
-// What the two users of oneDNN share: asking what the processor has, and turning its errors into ours.
-
-#ifdef LEGERE_WITH_ONEDNN
-
-#include <oneapi/dnnl/dnnl.hpp>
-#include <string>
-#include <type_traits>
-
-namespace legere::cpu::onednn {
-
-inline bool processor_has([[maybe_unused]] dnnl::cpu_isa x86_instructions) {
-#ifdef __x86_64__
-  // These instruction sets are bit masks that include the sets which they extend.
-  const auto wanted = static_cast<unsigned>(x86_instructions);
-  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
-#else
-  return false;
-#endif
-}
-
-inline std::string describe(const dnnl::matmul::primitive_desc& product) {
-  return concat("oneDNN ", dnnl::version()->major, ".", dnnl::version()->minor, ", ",
-                product.impl_info_str());
-}
-
-template <class Body>
-std::invoke_result_t<Body> on_threads(int threads, const Body& body) {
-  const ThreadCount count(threads);
-  try {
-    return body();
-  } catch (const dnnl::error& error) {
-    fail("oneDNN: ", error.what());
-  }
-}
-
-inline void reorder(dnnl::memory from, dnnl::memory to) {
-  dnnl::stream stream(from.get_engine());
-  dnnl::reorder(from, to).execute(stream, from, to);
-  stream.wait();
-}
-
-}  // namespace legere::cpu::onednn
-
-#endif
-
-// ==== legere/backend/cpu/onednn_integer_kernel.hpp
-// Integer products on oneDNN, for processors with VNNI or AMX. Each tile is one single-threaded call. Tiles
-// have only a few shapes, so a new batch size needs no new primitive.
-
-#ifdef LEGERE_WITH_ONEDNN
-
-#include <map>
-#include <mutex>
-#include <numeric>
-#include <string>
-#include <utility>
-
-namespace legere::cpu {
-
-/// A strip holds 128 times the sum of each column's weights, and then the weights in oneDNN's layout.
-class OnednnIntegerKernel final : public IntegerKernel {
- public:
-  static bool suits_processor() {
-    return onednn::processor_has(dnnl::cpu_isa::avx512_core_vnni) ||
-           onednn::processor_has(dnnl::cpu_isa::avx2_vnni);
-  }
-
-  std::string description() const override {
-    return onednn::describe(plan_for(most_rows, words_for(768)).shapes);
-  }
-  Tiling tiling() const override { return {strip_width, row_multiple, most_rows}; }
-  Index rows_at_once() const override { return most_rows; }
-
-  Index strip_bytes(Index words) const override {
-    return strip_width * 4 + round_up(static_cast<Index>(layout_for(words).get_size()), 64);
-  }
-
-  void pack_strip(Tensor weights, void* strip) const override {
-    auto* excess = static_cast<std::int32_t*>(strip);
-    const Index depth = 4 * weights.columns;
-    for (Index column = 0; column < strip_width; ++column) {
-      const std::int8_t* own = static_cast<const std::int8_t*>(weights.data) + column * depth;
-      std::int32_t sum = 0;
-#pragma omp simd reduction(+ : sum)
-      for (Index i = 0; i < depth; ++i) sum += own[i];
-      excess[column] = 128 * sum;
-    }
-    onednn::on_threads(1, [&] {
-      onednn::reorder({Layout({depth, strip_width}, Type::s8, Tag::ba), engine_, weights.data},
-                      {layout_for(weights.columns), engine_, excess + strip_width});
-    });
-  }
-
-  void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
-                const Tensor& /*upcoming*/) const override {
-    auto* excess = static_cast<std::int32_t*>(const_cast<void*>(strip));
-    const Plan& plan = plan_for(round_up(activations.rows, row_multiple), activations.columns);
-    onednn::on_threads(1, [&] {
-      const Buffer scratchpad = allocate(static_cast<Index>(plan.scratchpad.get_size()));
-      dnnl::stream stream(engine_);
-      plan.primitive.execute(stream, {{DNNL_ARG_SRC, {plan.a, engine_, activations.data}},
-                                      {DNNL_ARG_WEIGHTS, {plan.b, engine_, excess + strip_width}},
-                                      {DNNL_ARG_DST, {plan.c, engine_, sums.data}},
-                                      {DNNL_ARG_SCRATCHPAD, {plan.scratchpad, engine_, scratchpad.get()}}});
-      stream.wait();
-    });
-    // oneDNN's own zero points and biases pass through fp32, which would round large sums.
-    for (Index row = 0; row < activations.rows; ++row) {
-      auto* own = sums.row<std::int32_t>(row);
-#pragma omp simd
-      for (Index column = 0; column < strip_width; ++column) own[column] -= excess[column];
-    }
-  }
-
- private:
-  using Layout = dnnl::memory::desc;
-  using Type = dnnl::memory::data_type;
-  using Tag = dnnl::memory::format_tag;
-  static constexpr Index strip_width = 128;
-  static constexpr Index row_multiple = 32;
-  static constexpr Index most_rows = 256;
-
-  struct Plan {
-    dnnl::matmul::primitive_desc shapes;
-    Layout a, b, c, scratchpad;
-    dnnl::matmul primitive;
-  };
-
-  /// oneDNN chooses it for the tallest tile, and the others follow.
-  const Layout& layout_for(Index words) const { return plan_for(most_rows, words).b; }
-
-  const Plan& plan_for(Index rows, Index words) const {
-    const std::scoped_lock lock(mutex_);
-    if (const auto found = plans_.find({rows, words}); found != plans_.end()) return found->second;
-    return plans_[{rows, words}] = onednn::on_threads(1, [&]() -> Plan {
-             dnnl::primitive_attr attributes;
-             attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
-             const Layout a({rows, 4 * words}, Type::u8, Tag::ab);
-             const Layout b =
-                 rows == most_rows ? Layout({4 * words, strip_width}, Type::s8, Tag::any) : layout_for(words);
-             const Layout c({rows, strip_width}, Type::s32, Tag::ab);
-             const dnnl::matmul::primitive_desc shapes(engine_, a, b, c, attributes);
-             return {shapes, a, shapes.weights_desc(), c, shapes.scratchpad_desc(), dnnl::matmul(shapes)};
-           });
-  }
-
-  dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
-  mutable std::recursive_mutex mutex_;
-  mutable std::map<std::pair<Index, Index>, Plan> plans_;
-};
-
-}  // namespace legere::cpu
-
-#endif
-
-// ==== legere/backend/cpu/onednn_multiplier.hpp
-// Products on oneDNN, with weights packed once and the bias and activation fused.
-
-#ifdef LEGERE_WITH_ONEDNN
-
-#include <array>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <string>
-#include <unordered_map>
-
-namespace legere::cpu {
-
-class OnednnMultiplier final : public Multiplier {
- public:
-  /// `type` is fp32 or bf16.
-  OnednnMultiplier(DType type, int threads) : type_(type), threads_(threads) {}
-
-  /// Whether the processor has bf16 dot products. Plain AVX-512 only emulates them, slower than fp32.
-  static bool has_native_bf16() { return onednn::processor_has(dnnl::cpu_isa::avx512_core_bf16); }
-
-  std::string description() const override { return onednn::describe(typical_product(768, 768)); }
-
-  Operand pack(const OwnedTensor& weight) const override {
-    return onednn::on_threads(threads_, [&]() -> Operand {
-      const Tensor& w = weight.view;
-      const auto layout = std::make_shared<const Layout>(typical_product(w.rows, w.columns).weights_desc());
-      const Buffer storage = allocate(static_cast<Index>(layout->get_size()));
-      const OwnedTensor rounded = converted(weight, type_);
-      onednn::reorder({describe(rounded.view, true), engine_, rounded.view.data},
-                      {*layout, engine_, storage.get()});
-      return {{storage.get(), type_, w.rows, w.columns, w.columns}, storage, layout};
-    });
-  }
-
-  void multiply(const Product& p) const override {
-    p.check_shapes();
-    if (p.c.size() == 0) return;
-    onednn::on_threads(threads_, [&] {
-      const std::shared_ptr<const Plan> plan = plan_for(p);
-      // A scratchpad of the caller's own lets several threads run one primitive at once.
-      const Buffer scratchpad = allocate(static_cast<Index>(plan->scratchpad.get_size()));
-      std::unordered_map<int, dnnl::memory> arguments{
-          {DNNL_ARG_SRC, {plan->a, engine_, p.a.data}},
-          {DNNL_ARG_WEIGHTS, {plan->b, engine_, p.b.data}},
-          {DNNL_ARG_DST, {plan->c, engine_, p.c.data}},
-          {DNNL_ARG_SCRATCHPAD, {plan->scratchpad, engine_, scratchpad.get()}}};
-      if (p.bias) arguments.emplace(DNNL_ARG_BIAS, dnnl::memory(plan->bias, engine_, p.bias.data));
-      dnnl::stream stream(engine_);
-      plan->primitive.execute(stream, arguments);
-      stream.wait();
-    });
-  }
-
- private:
-  using Layout = dnnl::memory::desc;
-  using Key = std::array<Index, 13>;
-
-  struct Plan {
-    Layout a, b, c, bias, scratchpad;
-    dnnl::matmul primitive;
-  };
-
-  static dnnl::memory::data_type data_type(DType type) {
-    return type == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
-  }
-
-  static Layout describe(Tensor t, bool transpose) {
-    using Sizes = dnnl::memory::dims;
-    return transpose ? Layout(Sizes{t.columns, t.rows}, data_type(t.type), Sizes{1, t.stride})
-                     : Layout(Sizes{t.rows, t.columns}, data_type(t.type), Sizes{t.stride, 1});
-  }
-
-  /// A full batch, with the weights' layout left to oneDNN. Every other row count reuses that layout.
-  dnnl::matmul::primitive_desc typical_product(Index outputs, Index inputs) const {
-    constexpr Index rows = 1024;
-    using Tag = dnnl::memory::format_tag;
-    const auto type = data_type(type_);
-    return {engine_, Layout({rows, inputs}, type, Tag::ab), Layout({inputs, outputs}, type, Tag::any),
-            Layout({rows, outputs}, type, Tag::ab)};
-  }
-
-  Plan make_plan(const Product& p) const {
-    dnnl::post_ops after;
-    if (p.add) after.append_sum();
-    if (p.activation == Activation::gelu) after.append_eltwise(dnnl::algorithm::eltwise_gelu_erf, 0, 0);
-    if (p.activation == Activation::gelu_tanh) after.append_eltwise(dnnl::algorithm::eltwise_gelu_tanh, 0, 0);
-    if (p.activation == Activation::relu) after.append_eltwise(dnnl::algorithm::eltwise_relu, 0, 0);
-    dnnl::primitive_attr attributes;
-    attributes.set_post_ops(after);
-    attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
-
-    const Layout a = describe(p.a, p.transpose_a);
-    const Layout b =
-        p.b_packing != nullptr ? *static_cast<const Layout*>(p.b_packing) : describe(p.b, p.transpose_b);
-    const Layout c = describe(p.c, false);
-    const Layout bias = p.bias ? describe(p.bias.reshaped(1, p.c.columns), false) : Layout();
-    const dnnl::matmul::primitive_desc description(engine_, a, b, bias, c, attributes);
-    return {a, b, c, bias, description.scratchpad_desc(), dnnl::matmul(description)};
-  }
-
-  /// A plan costs about a millisecond, and every layer of a batch asks for the same few.
-  std::shared_ptr<const Plan> plan_for(const Product& p) const {
-    const auto code = [](auto value) { return static_cast<Index>(value); };
-    const Key key{p.c.rows,
-                  p.c.columns,
-                  p.depth(),
-                  p.a.stride,
-                  p.b.stride,
-                  p.c.stride,
-                  code(p.transpose_a),
-                  code(p.transpose_b),
-                  code(p.c.type),
-                  code(p.add),
-                  code(p.activation),
-                  code(p.bias.data != nullptr),
-                  code(p.b_packing != nullptr)};
-    const std::scoped_lock lock(mutex_);
-    if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
-    if (plans_.size() >= most_plans) plans_.clear();  // Row counts keep changing; memory must not follow.
-    return plans_[key] = std::make_shared<const Plan>(make_plan(p));
-  }
-
-  static constexpr std::size_t most_plans = 512;
-
-  DType type_;
-  int threads_;
-  dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
-  mutable std::mutex mutex_;
-  mutable std::map<Key, std::shared_ptr<const Plan>> plans_;
-};
-
-}  // namespace legere::cpu
-
-#endif
-
 // ==== legere/backend/cpu/pair_factor.hpp
-// Small products in 16-bit integers, for the attention of a quantized encoder. x86 multiplies two of them
-// where it would one float. Each matrix has one scale, which comes from its largest magnitude.
+// Small products on words of two 16-bit numbers, of which x86 multiplies two where it would one float: bf16
+// on a bf16 device, and integers for the attention of a quantized encoder.
 //
 // A word holds elements i and i + depth / 2 of a sum, so packing a matrix moves nothing between lanes.
-// A block adds up 128 products in 32 bits, so the steps of the two sides may multiply to 2^24.
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <cstring>
+#include <type_traits>
 
 namespace legere::cpu {
 
-// On Arm, and on AVX-512 without VNNI, pairs are no faster than floats.
-#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
-
-struct PairSums {
-  using Element = std::int32_t;
-  using Result = float;
-  using Sum = SignedWords;
-
-  float unit;  ///< What 1 in a sum stands for.
-
-  static Sum start(const float* /*c*/, bool /*add*/) { return Sum{}; }
-  static Sum load(const Element* many) { return load_bits<Sum>(many); }
-  static Sum spread(Element one) { return Sum{} + one; }
-
-  // NOLINTBEGIN(portability-simd-intrinsics): xsimd has no widening products.
-  static Sum step(Sum sum, Sum a, Sum b) {
-#ifdef __AVX512VNNI__
-    return std::bit_cast<Sum>(_mm512_dpwssd_epi32(std::bit_cast<__m512i>(sum), std::bit_cast<__m512i>(a),
-                                                  std::bit_cast<__m512i>(b)));
-#else
-    sum += std::bit_cast<Sum>(_mm256_madd_epi16(std::bit_cast<__m256i>(a), std::bit_cast<__m256i>(b)));
-    asm("" : "+v"(sum));  // Or the compiler regroups the sums, and runs out of registers.
-    return sum;
-#endif
-  }
-  // NOLINTEND(portability-simd-intrinsics)
-
-  Vector<float> finish(Sum sum, const float* c, bool add) const {
-    return xsimd::fma(to_floats(sum), Vector<float>(unit), RealSums<float>::start(c, add));
-  }
-};
-
-/// Its members are those of PlainFactor.
+/// Its members are those of PlainFactor. Pairs is a way to round one matrix.
+template <class Pairs>
 class PairFactor {
  public:
   using Functions = QuickMath;
@@ -14574,76 +14771,113 @@ class PairFactor {
 
   void along_rows(Tensor matrix, Rounding rounding) {
     const Index half = matrix.columns / 2;
-    round(matrix.column_range(0, half), matrix.column_range(half, half), unit_for(matrix, rounding));
+    round(matrix.column_range(0, half), matrix.column_range(half, half), Pairs(matrix, rounding));
     down_ = false;
   }
 
   void down_columns(Tensor matrix, Index depth, Rounding rounding) {
     const Index half = divide_up(depth, 2);
     const Index upper = std::min(half, matrix.rows);
-    round(matrix.row_range(0, upper), matrix.row_range(upper, matrix.rows - upper),
-          unit_for(matrix, rounding));
+    round(matrix.row_range(0, upper), matrix.row_range(upper, matrix.rows - upper), Pairs(matrix, rounding));
     down_ = true;
   }
 
   void multiply(const PairFactor& b, Tensor c, bool add) const {
-    small_product(PairSums{unit_ * b.unit_}, Strided<std::int32_t>::of(words_, down_), b.words_, c, add);
+    const auto sums = pairs_.times(b.pairs_);
+    small_product(sums, Strided<typename decltype(sums)::Element>::of(words_, down_), b.words_, c, add);
   }
 
  private:
-  /// Not finite if some value is not. As integers, the bits of magnitudes keep their order, with NaN on top.
-  [[gnu::flatten]] static float unit_for(Tensor matrix, Rounding rounding) {
-    auto bound = static_cast<float>(rounding.bound);
-    if (bound == 0) {
-      using Bits = xsimd::batch<std::int32_t>;
-      Bits largest(0);
-      for (Index row = 0; row < matrix.rows; ++row) {
-        const float* values = matrix.row<float>(row);
-#pragma GCC unroll 2
-        for (Index i = 0; i < matrix.columns; i += lanes<float>)
-          largest = xsimd::max(largest, std::bit_cast<Bits>(xsimd::abs(load_vector(values + i))));
-      }
-      const auto each = std::bit_cast<std::array<std::int32_t, lanes<float>>>(largest);
-      bound = std::bit_cast<float>(*std::ranges::max_element(each));
-    }
-    constexpr float least = 1e-18F;  // Keeps the product of two units a normal number.
-    return std::max(bound / static_cast<float>(rounding.steps), least);
-  }
-
   /// `high` may lack rows at its end.
-  [[gnu::flatten]] void round(Tensor low, Tensor high, float unit) {
-    unit_ = unit;
+  [[gnu::flatten]] void round(Tensor low, Tensor high, Pairs pairs) {
+    pairs_ = pairs;
     words_ = storage_.view().column_range(0, low.size()).reshaped(low.rows, low.columns);
-    const Vector<float> inverse(1 / unit);
-    const auto integers = [inverse](const float* values) {
-      const Vector<float> rounder(0x1.8p23F);  // Adding it leaves the integer in the lowest bits.
-      return std::bit_cast<Words>(xsimd::fma(load_vector(values), inverse, rounder));
-    };
     for (Index row = 0; row < low.rows; ++row) {
       const float* first = low.row<float>(row);
       const float* second = row < high.rows ? high.row<float>(row) : nullptr;
       auto* to = words_.row<std::int32_t>(row);
 #pragma GCC unroll 2
-      for (Index i = 0; i < low.columns; i += lanes<float>) {
-        const Words pairs =
-            (integers(first + i) & 0xFFFFU) | (second != nullptr ? integers(second + i) << 16 : Words{});
-        std::memcpy(to + i, &pairs, sizeof pairs);
-      }
+      for (Index i = 0; i < low.columns; i += lanes<float>)
+        store_bits(to + i, pairs(load_vector(first + i),
+                                 second != nullptr ? load_vector(second + i) : Vector<float>(0)));
     }
   }
 
   Scratch<std::int32_t> storage_;
   Tensor words_{};
-  float unit_ = 0;
+  Pairs pairs_{};
   bool down_ = false;
 };
 
-#else
-
-struct PairFactor : PlainFactor<float> {
+/// Where pairs are no faster than floats.
+struct QuickFactor : PlainFactor<float> {
   using Functions = QuickMath;
   using PlainFactor::PlainFactor;
 };
+
+struct Bf16Pairs {
+  Bf16Pairs() = default;
+  Bf16Pairs(Tensor /*matrix*/, Rounding /*unused*/) {}
+
+  /// Ties round away from zero.
+  Words operator()(const Vector<float>& low, const Vector<float>& high) const {
+    const auto raised = [](const Vector<float>& values) {
+      return std::bit_cast<Vector<float>>(std::bit_cast<Words>(values) + 0x8000U);
+    };
+    return upper_halves(raised(low), raised(high));
+  }
+  static Bf16Sums times(Bf16Pairs /*other*/) { return {}; }
+};
+
+using Bf16Factor = std::conditional_t<Bf16Sums::native, PairFactor<Bf16Pairs>, QuickFactor>;
+
+#ifdef LEGERE_HAS_SHORT_SUMS
+
+/// A matrix has one scale, which comes from its largest magnitude. A block adds up 128 products in 32 bits,
+/// so the steps of the two sides may multiply to 2^24.
+class ShortPairs {
+ public:
+  ShortPairs() = default;
+  ShortPairs(Tensor matrix, Rounding rounding) {
+    constexpr float least = 1e-18F;  // Keeps the product of two units a normal number.
+    const float bound = rounding.bound > 0 ? static_cast<float>(rounding.bound) : largest_magnitude(matrix);
+    unit_ = std::max(bound / static_cast<float>(rounding.steps), least);
+    inverse_ = 1 / unit_;
+  }
+
+  Words operator()(const Vector<float>& low, const Vector<float>& high) const {
+    const auto integers = [this](const Vector<float>& values) {
+      const Vector<float> rounder(0x1.8p23F);  // Adding it leaves the integer in the lowest bits.
+      return std::bit_cast<Words>(xsimd::fma(values, Vector<float>(inverse_), rounder));
+    };
+    return (integers(low) & 0xFFFFU) | integers(high) << 16;
+  }
+  ShortSums times(ShortPairs other) const { return {{}, unit_ * other.unit_}; }
+
+ private:
+  /// Not finite if some value is not. As integers, the bits of magnitudes keep their order, with NaN on top.
+  [[gnu::flatten]] static float largest_magnitude(Tensor matrix) {
+    using Bits = xsimd::batch<std::int32_t>;
+    Bits largest(0);
+    for (Index row = 0; row < matrix.rows; ++row) {
+      const float* values = matrix.row<float>(row);
+#pragma GCC unroll 2
+      for (Index i = 0; i < matrix.columns; i += lanes<float>)
+        largest = xsimd::max(largest, std::bit_cast<Bits>(xsimd::abs(load_vector(values + i))));
+    }
+    const auto each = std::bit_cast<std::array<std::int32_t, lanes<float>>>(largest);
+    return std::bit_cast<float>(*std::ranges::max_element(each));
+  }
+
+  float unit_ = 0;
+  float inverse_ = 0;
+};
+
+using ShortFactor = PairFactor<ShortPairs>;
+
+#else
+
+using ShortFactor = QuickFactor;
 
 #endif
 
@@ -14746,9 +14980,9 @@ inline int usable_threads() {
 namespace legere {
 namespace cpu {
 
-/// T is the type of the activations. Rough is the arithmetic around products in int8: PairFactor on a device
-/// that has them.
-template <class T, class Rough = PlainFactor<RealOf<T>>>
+/// T is the type of the activations. Usual is the arithmetic of attention and activations, and Rough is that
+/// around products in int8, on a device that has them.
+template <class T, class Usual = PlainFactor<T>, class Rough = Usual>
 class CpuDevice final : public Device {
  public:
   CpuDevice(int threads, std::unique_ptr<const Multiplier> multiplier, bool trains_quantized = false)
@@ -14796,22 +15030,15 @@ class CpuDevice final : public Device {
   }
 
   void linear(const LinearArguments& a) const override {
-    const bool in_two_steps = static_cast<bool>(a.before_activation);
     multiplier_->multiply({.a = a.x,
                            .b = a.weight->matrix,
                            .transpose_b = true,
                            .b_packing = a.weight->packing.get(),
-                           .c = in_two_steps ? a.before_activation : a.y,
+                           .c = a.y,
                            .bias = a.bias,
-                           .activation = in_two_steps ? Activation::none : a.activation,
+                           .activation = a.activation,
+                           .before_activation = a.before_activation,
                            .quantized = a.weight->quantized});
-    if (!in_two_steps) return;
-    with_arithmetic(a.weight->quantized, [&]<class Factor>(std::type_identity<Factor>) {
-      for_chunks(threads_, a.y.rows, rows_per_task, [&](Index first, Index count) {
-        activate_rows<T, typename Factor::Functions>(
-            a.activation, a.before_activation.row_range(first, count), a.y.row_range(first, count));
-      });
-    });
   }
 
   void linear_backward(const LinearArguments& a, const LinearGradients& d) const override {
@@ -14865,12 +15092,12 @@ class CpuDevice final : public Device {
 
  private:
   static constexpr int most_lanes = 8;  ///< Each holds the activations of a sequence.
-  static constexpr bool quantized = !std::is_same_v<Rough, PlainFactor<RealOf<T>>>;
+  static constexpr bool quantized = !std::is_same_v<Rough, Usual>;
 
   template <class Body>
   static void with_arithmetic(bool rough, const Body& body) {
     if (rough) return body(std::type_identity<Rough>{});
-    body(std::type_identity<PlainFactor<RealOf<T>>>{});
+    body(std::type_identity<Usual>{});
   }
 
   int threads_;
@@ -14878,29 +15105,19 @@ class CpuDevice final : public Device {
   DeviceInfo info_;
 };
 
-/// oneDNN, if the build has it and the processor multiplies bf16 natively; otherwise null.
-inline std::unique_ptr<const Multiplier> native_bf16_multiplier([[maybe_unused]] int threads) {
-#ifdef LEGERE_WITH_ONEDNN
-  if (OnednnMultiplier::has_native_bf16()) return std::make_unique<OnednnMultiplier>(DType::bf16, threads);
-#endif
-  return nullptr;
-}
-
-inline std::unique_ptr<const IntegerKernel> fastest_integer_kernel() {
-#ifdef LEGERE_WITH_ONEDNN
-  if (OnednnIntegerKernel::suits_processor()) return std::make_unique<OnednnIntegerKernel>();
-#endif
-  return std::make_unique<VectorIntegerKernel<NativeSteps>>();
-}
-
 template <class T, class Products = BlasMultiplier<T>>
 std::shared_ptr<const Device> open_on(int threads) {
   return std::make_shared<CpuDevice<T>>(threads, std::make_unique<Products>(threads));
 }
 
-inline std::shared_ptr<const Device> open_in_int8(int threads, std::unique_ptr<const IntegerKernel> kernel,
+inline std::shared_ptr<const Device> open_in_bf16(int threads, std::unique_ptr<const StripKernel> kernel) {
+  return std::make_shared<CpuDevice<Bfloat16, Bf16Factor>>(
+      threads, std::make_unique<Bf16Multiplier>(threads, std::move(kernel)));
+}
+
+inline std::shared_ptr<const Device> open_in_int8(int threads, std::unique_ptr<const StripKernel> kernel,
                                                   bool in_training) {
-  return std::make_shared<CpuDevice<float, PairFactor>>(
+  return std::make_shared<CpuDevice<float, PlainFactor<float>, ShortFactor>>(
       threads, std::make_unique<Int8Multiplier>(threads, std::move(kernel)), in_training);
 }
 
@@ -14923,17 +15140,15 @@ std::shared_ptr<const Device> Cpu<P>::open() const {
   require(threads >= 0 && threads <= most_threads, "threads must be from 0 to ", most_threads, ", not ",
           threads);
   const int count = threads > 0 ? threads : cpu::usable_threads();
-  if constexpr (P == Precision::automatic || P == Precision::bf16) {
-    if (auto native = cpu::native_bf16_multiplier(count)) {
-      return std::make_shared<cpu::CpuDevice<Bfloat16>>(count, std::move(native));
-    }
+  if constexpr (P == Precision::automatic) {
+    if (cpu::has_native_bf16()) return Cpu<Bf16>{count}.open();
   }
   if constexpr (P == Precision::bf16) {
-    return cpu::open_on<Bfloat16>(count);
+    return cpu::open_in_bf16(count, cpu::fastest_kernel(cpu::Elements::bf16));
   } else if constexpr (P == Precision::fp64) {
     return cpu::open_on<double>(count);
   } else if constexpr (P == Int8 || P == Int8Training) {
-    return cpu::open_in_int8(count, cpu::fastest_integer_kernel(), P == Int8Training);
+    return cpu::open_in_int8(count, cpu::fastest_kernel(cpu::Elements::int8), P == Int8Training);
   } else {
     return cpu::PanelMultiplier::suits_processor() ? cpu::open_on<float, cpu::PanelMultiplier>(count)
                                                    : cpu::open_on<float>(count);

@@ -105,18 +105,18 @@ struct DeviceUnderTest {
 
 /// Three threads, so that work splits unevenly.
 inline std::vector<DeviceUnderTest> cpu_devices() {
+  const auto in_bf16 = [](auto kernel) { return cpu::open_in_bf16(3, std::move(kernel)); };
   std::vector<DeviceUnderTest> devices{
       {"fp64", [] { return Cpu<Fp64>{3}.open(); }, 1e-12},
       {"fp32", [] { return Cpu<Fp32>{3}.open(); }, 5e-6},
       {"fp32 on OpenBLAS alone", [] { return cpu::open_on<float>(3); }, 5e-6},
-      {"bf16", [] { return Cpu<Bf16>{3}.open(); }, 2e-2}};
+      {"bf16", [=] { return in_bf16(cpu::own_kernel(cpu::Elements::bf16)); }, 2e-2}};
 #ifdef LEGERE_WITH_ONEDNN
-  // oneDNN has no bf16 on many processors. In fp32 the same packing, strides and post-ops run on all of them.
-  const auto on_onednn = [] {
-    return std::make_shared<cpu::CpuDevice<float>>(3,
-                                                   std::make_unique<cpu::OnednnMultiplier>(DType::fp32, 3));
-  };
-  devices.push_back({"fp32 on oneDNN", on_onednn, 5e-6});
+  if (cpu::OnednnKernel::is_native(cpu::Elements::bf16)) {
+    devices.push_back({"bf16 on oneDNN",
+                       [=] { return in_bf16(std::make_unique<cpu::OnednnKernel>(cpu::Elements::bf16)); },
+                       2e-2});
+  }
 #endif
   return devices;
 }

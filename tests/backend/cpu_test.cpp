@@ -48,11 +48,11 @@ TEST_CASE("a wrong shape is refused with the operation and both shapes") {
       "product: expected shape [3, 4], found [3, 5]");
 }
 
-TEST_CASE("the default precision is bf16 only where oneDNN multiplies it natively") {
+TEST_CASE("the default precision is bf16 only where the processor multiplies it natively") {
   const DeviceInfo info = Cpu<>{}.open()->info();
   CAPTURE(info.products);
-  CHECK((info.activation_type == DType::bf16) == info.products.starts_with("oneDNN"));
-  CHECK_THAT(info.products, !ContainsSubstring("ref"));
+  CHECK((info.activation_type == DType::bf16) == cpu::has_native_bf16());
+  CHECK_THAT(info.products, !ContainsSubstring("ref") && !ContainsSubstring("widened"));
 }
 
 TEST_CASE("dropout keeps its share of elements, independently along rows and columns") {

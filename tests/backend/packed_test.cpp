@@ -3,15 +3,16 @@
 namespace legere::test {
 namespace {
 
-using Kernel = std::unique_ptr<const cpu::IntegerKernel>;
+using Kernel = std::unique_ptr<const cpu::StripKernel>;
 
 /// oneDNN's saturates without VNNI, unless the quantizer's bounds hold; so it is tested on every processor.
 std::vector<Kernel> integer_kernels() {
   std::vector<Kernel> kernels;
+  kernels.push_back(cpu::own_kernel(cpu::Elements::int8));
   kernels.push_back(std::make_unique<cpu::VectorIntegerKernel<cpu::NativeSteps>>());
   kernels.push_back(std::make_unique<cpu::VectorIntegerKernel<cpu::PortableSteps>>());
 #ifdef LEGERE_WITH_ONEDNN
-  kernels.push_back(std::make_unique<cpu::OnednnIntegerKernel>());
+  kernels.push_back(std::make_unique<cpu::OnednnKernel>(cpu::Elements::int8));
 #endif
   return kernels;
 }
@@ -96,21 +97,22 @@ TEST_CASE("integer products are exact on every kernel, at the quantizer's extrem
       const cpu::Tiling tiling = kernel->tiling();
       const cpu::ChannelFactors ones{std::vector(columns, 1.0F), std::vector(columns, 1.0F)};
       cpu::Quantizer quantizer(ones);
-      cpu::Scratch<std::uint32_t> a(round_up(rows, tiling.row_multiple), words);
+      cpu::Scratch<std::uint32_t> a(kernel->padded_rows(rows + 1), words);
       cpu::Scratch<std::uint32_t> w(tiling.strip_width, words);
-      cpu::zero(a.view());
+      std::fill_n(a[0], a.view().size(), cpu::zero_activations);
       for (Index i = 0; i < rows; ++i) quantizer.activations(extreme_row(i, columns).data(), a[i]);
       for (Index i = 0; i < tiling.strip_width; ++i) quantizer.weights(extreme_row(i, columns).data(), w[i]);
-      const Buffer strip = cpu::allocate(kernel->strip_bytes(words));
-      kernel->pack_strip(w.view(), strip.get());
+      const OwnedTensor strip = cpu::new_strips(*kernel, 1, words);
+      kernel->pack_strip(w.view(), strip.view);
       cpu::Scratch<std::int32_t> sums(a.view().rows, tiling.strip_width);
-      kernel->multiply(a.view().row_range(0, rows), strip.get(), sums.view(), {});
+      kernel->multiply(a.view().row_range(0, rows + 1), strip.view, sums.view(), {});
+      const std::int32_t* of_zeros = sums[rows];
 
       Index wrong = 0;
       Index largest = 0;
       for (Index i = 0; i < rows * tiling.strip_width; ++i) {
         const auto [total, half] = plain_integer_product(a[i % rows], w[i / rows], words);
-        wrong += sums[i % rows][i / rows] == total ? 0 : 1;
+        wrong += sums[i % rows][i / rows] - of_zeros[i / rows] == total ? 0 : 1;
         largest = std::max(largest, half);
       }
       CAPTURE(kernel->description(), columns);
@@ -257,6 +259,24 @@ TEST_CASE("GELU is within 5e-5 of the true one beside int8, and within 3e-7 of i
   }
   CHECK(quick < 5e-5);
   CHECK(usual < 3e-7);
+}
+
+TEST_CASE("bf16 layers are right across strips, tiles and parts of a sum, and whatever the other rows hold") {
+  for (const DeviceUnderTest& device : cpu_devices()) {
+    if (!device.name.starts_with("bf16")) continue;
+    for (const OperationCase& layer :
+         {linear_case(2101, 33, 9, Activation::none, true), linear_case(64, 192, 320, Activation::gelu, true),
+          linear_case(3, 40, 2100, Activation::gelu_tanh, false)})
+      check_operation(device, layer);
+
+    Matrices in = layer_inputs(7, 45, 70);
+    in[0](4, 0) = NAN;
+    const Matrix together = packed_linear(device.open(), in);
+    CAPTURE(device.name);
+    CHECK(std::isnan(together(4, 69)));
+    CHECK(relative_error(packed_linear(device.open(), {row_of(in[0], 3), in[1], in[2]}),
+                         row_of(together, 3)) == 0);
+  }
 }
 
 TEST_CASE("packed fp32 weights serve products deeper and taller than one tile") {

@@ -7,14 +7,13 @@
 namespace legere::cpu {
 
 /// y = activation(x), on the calling thread. `y` may be `x`.
-template <class T, class Functions = Math<RealOf<T>>>
+template <class T>
 void activate_rows(Activation kind, Tensor x, Tensor y) {
   with_activation(kind, [&](auto constant) {
     for (Index row = 0; row < x.rows; ++row) {
       const T* in = x.row<T>(row);
       T* out = y.row<T>(row);
-      for_lanes<T>(x.columns,
-                   [=](Lanes at) { at.put(out, activate<constant(), Functions>(at.of(in)).value); });
+      for_lanes<T>(x.columns, [=](Lanes at) { at.put(out, activate<constant(), Math<T>>(at.of(in)).value); });
     }
   });
 }

@@ -2,7 +2,6 @@
 //
 // The result is cut into one tile for each thread, and each tile is one single-threaded call. Threads then
 // meet only at the end, and each applies the activation to what it has just written.
-// BLAS has no bf16, so such tiles are widened first: the results are bf16's, at less than fp32's speed.
 #pragma once
 
 #include <algorithm>
@@ -16,20 +15,16 @@
 
 namespace legere::cpu {
 
-template <class Stored>
+template <class Real>
 class BlasMultiplier final : public Multiplier {
  public:
   explicit BlasMultiplier(int threads) : threads_(threads) {}
 
   std::string description() const override {
-    return concat("OpenBLAS, ", openblas_get_corename(), " kernels",
-                  std::is_same_v<Stored, Real> ? "" : ", on bf16 widened to fp32");
+    return concat("OpenBLAS, ", openblas_get_corename(), " kernels");
   }
 
-  Operand pack(const OwnedTensor& weight) const override {
-    const OwnedTensor stored = converted(weight, dtype_of<Stored>);
-    return {stored.view, stored.storage};
-  }
+  Operand pack(const OwnedTensor& weight) const override { return {weight.view, weight.storage}; }
 
   void multiply(const Product& p) const override {
     p.check_shapes();
@@ -46,14 +41,15 @@ class BlasMultiplier final : public Multiplier {
                  tile.a = p.transpose_a ? p.a.column_range(top, rows) : p.a.row_range(top, rows);
                  tile.b = p.transpose_b ? p.b.row_range(left, columns) : p.b.column_range(left, columns);
                  tile.c = p.c.row_range(top, rows).column_range(left, columns);
+                 if (p.before_activation)
+                   tile.before_activation =
+                       p.before_activation.row_range(top, rows).column_range(left, columns);
                  if (p.bias) tile.bias = p.bias.column_range(left, columns);
                  multiply_tile(tile);
                });
   }
 
  private:
-  using Real = RealOf<Stored>;
-
   /// A tile packs its rows of a and its columns of b, so the grid with the least height + width wins.
   std::pair<Index, Index> tile_shape(Index rows, Index columns) const {
     std::pair best{rows, columns};
@@ -67,10 +63,7 @@ class BlasMultiplier final : public Multiplier {
   }
 
   static void multiply_tile(const Product& p) {
-    const OwnedTensor a = converted({p.a}, dtype_of<Real>);
-    const OwnedTensor b = converted({p.b}, dtype_of<Real>);
-    const OwnedTensor wide = converted({p.c}, dtype_of<Real>);
-    const Tensor c = wide.view;
+    const Tensor c = p.before_activation ? p.before_activation : p.c;
     // BLAS clears c before it adds to it; starting from the bias instead costs no further pass.
     if (p.bias) {
       for (Index row = 0; row < c.rows; ++row) copy(p.bias, c.row_range(row, 1));
@@ -78,11 +71,10 @@ class BlasMultiplier final : public Multiplier {
     const auto operation = [](bool transpose) { return transpose ? cxxblas::Trans : cxxblas::NoTrans; };
     cxxblas::gemm<int>(cxxblas::RowMajor, operation(p.transpose_a), operation(p.transpose_b),
                        static_cast<int>(c.rows), static_cast<int>(c.columns), static_cast<int>(p.depth()),
-                       Real{1}, a.view.row<const Real>(0), static_cast<int>(a.view.stride),
-                       b.view.row<const Real>(0), static_cast<int>(b.view.stride),
-                       p.add || p.bias ? Real{1} : Real{0}, c.row<Real>(0), static_cast<int>(c.stride));
-    if (p.activation != Activation::none) activate_rows<Real>(p.activation, c, c);
-    if (c.data != p.c.data) copy(c, p.c);
+                       Real{1}, p.a.row<const Real>(0), static_cast<int>(p.a.stride), p.b.row<const Real>(0),
+                       static_cast<int>(p.b.stride), p.add || p.bias ? Real{1} : Real{0}, c.row<Real>(0),
+                       static_cast<int>(c.stride));
+    if (p.activation != Activation::none) activate_rows<Real>(p.activation, c, p.c);
   }
 
   int threads_;

@@ -8,12 +8,12 @@
 #include <utility>
 
 #include "legere/backend/cpu/attention_backward.hpp"
+#include "legere/backend/cpu/bf16_multiplier.hpp"
 #include "legere/backend/cpu/blas_multiplier.hpp"
 #include "legere/backend/cpu/free_memory.hpp"
 #include "legere/backend/cpu/int8_multiplier.hpp"
+#include "legere/backend/cpu/kernel_choice.hpp"
 #include "legere/backend/cpu/norm.hpp"
-#include "legere/backend/cpu/onednn_integer_kernel.hpp"
-#include "legere/backend/cpu/onednn_multiplier.hpp"
 #include "legere/backend/cpu/pair_factor.hpp"
 #include "legere/backend/cpu/rows.hpp"
 #include "legere/backend/cpu/update.hpp"
@@ -23,9 +23,9 @@
 namespace legere {
 namespace cpu {
 
-/// T is the type of the activations. Rough is the arithmetic around products in int8: PairFactor on a device
-/// that has them.
-template <class T, class Rough = PlainFactor<RealOf<T>>>
+/// T is the type of the activations. Usual is the arithmetic of attention and activations, and Rough is that
+/// around products in int8, on a device that has them.
+template <class T, class Usual = PlainFactor<T>, class Rough = Usual>
 class CpuDevice final : public Device {
  public:
   CpuDevice(int threads, std::unique_ptr<const Multiplier> multiplier, bool trains_quantized = false)
@@ -73,22 +73,15 @@ class CpuDevice final : public Device {
   }
 
   void linear(const LinearArguments& a) const override {
-    const bool in_two_steps = static_cast<bool>(a.before_activation);
     multiplier_->multiply({.a = a.x,
                            .b = a.weight->matrix,
                            .transpose_b = true,
                            .b_packing = a.weight->packing.get(),
-                           .c = in_two_steps ? a.before_activation : a.y,
+                           .c = a.y,
                            .bias = a.bias,
-                           .activation = in_two_steps ? Activation::none : a.activation,
+                           .activation = a.activation,
+                           .before_activation = a.before_activation,
                            .quantized = a.weight->quantized});
-    if (!in_two_steps) return;
-    with_arithmetic(a.weight->quantized, [&]<class Factor>(std::type_identity<Factor>) {
-      for_chunks(threads_, a.y.rows, rows_per_task, [&](Index first, Index count) {
-        activate_rows<T, typename Factor::Functions>(
-            a.activation, a.before_activation.row_range(first, count), a.y.row_range(first, count));
-      });
-    });
   }
 
   void linear_backward(const LinearArguments& a, const LinearGradients& d) const override {
@@ -142,12 +135,12 @@ class CpuDevice final : public Device {
 
  private:
   static constexpr int most_lanes = 8;  ///< Each holds the activations of a sequence.
-  static constexpr bool quantized = !std::is_same_v<Rough, PlainFactor<RealOf<T>>>;
+  static constexpr bool quantized = !std::is_same_v<Rough, Usual>;
 
   template <class Body>
   static void with_arithmetic(bool rough, const Body& body) {
     if (rough) return body(std::type_identity<Rough>{});
-    body(std::type_identity<PlainFactor<RealOf<T>>>{});
+    body(std::type_identity<Usual>{});
   }
 
   int threads_;
@@ -155,29 +148,19 @@ class CpuDevice final : public Device {
   DeviceInfo info_;
 };
 
-/// oneDNN, if the build has it and the processor multiplies bf16 natively; otherwise null.
-inline std::unique_ptr<const Multiplier> native_bf16_multiplier([[maybe_unused]] int threads) {
-#ifdef LEGERE_WITH_ONEDNN
-  if (OnednnMultiplier::has_native_bf16()) return std::make_unique<OnednnMultiplier>(DType::bf16, threads);
-#endif
-  return nullptr;
-}
-
-inline std::unique_ptr<const IntegerKernel> fastest_integer_kernel() {
-#ifdef LEGERE_WITH_ONEDNN
-  if (OnednnIntegerKernel::suits_processor()) return std::make_unique<OnednnIntegerKernel>();
-#endif
-  return std::make_unique<VectorIntegerKernel<NativeSteps>>();
-}
-
 template <class T, class Products = BlasMultiplier<T>>
 std::shared_ptr<const Device> open_on(int threads) {
   return std::make_shared<CpuDevice<T>>(threads, std::make_unique<Products>(threads));
 }
 
-inline std::shared_ptr<const Device> open_in_int8(int threads, std::unique_ptr<const IntegerKernel> kernel,
+inline std::shared_ptr<const Device> open_in_bf16(int threads, std::unique_ptr<const StripKernel> kernel) {
+  return std::make_shared<CpuDevice<Bfloat16, Bf16Factor>>(
+      threads, std::make_unique<Bf16Multiplier>(threads, std::move(kernel)));
+}
+
+inline std::shared_ptr<const Device> open_in_int8(int threads, std::unique_ptr<const StripKernel> kernel,
                                                   bool in_training) {
-  return std::make_shared<CpuDevice<float, PairFactor>>(
+  return std::make_shared<CpuDevice<float, PlainFactor<float>, ShortFactor>>(
       threads, std::make_unique<Int8Multiplier>(threads, std::move(kernel)), in_training);
 }
 
@@ -200,17 +183,15 @@ std::shared_ptr<const Device> Cpu<P>::open() const {
   require(threads >= 0 && threads <= most_threads, "threads must be from 0 to ", most_threads, ", not ",
           threads);
   const int count = threads > 0 ? threads : cpu::usable_threads();
-  if constexpr (P == Precision::automatic || P == Precision::bf16) {
-    if (auto native = cpu::native_bf16_multiplier(count)) {
-      return std::make_shared<cpu::CpuDevice<Bfloat16>>(count, std::move(native));
-    }
+  if constexpr (P == Precision::automatic) {
+    if (cpu::has_native_bf16()) return Cpu<Bf16>{count}.open();
   }
   if constexpr (P == Precision::bf16) {
-    return cpu::open_on<Bfloat16>(count);
+    return cpu::open_in_bf16(count, cpu::fastest_kernel(cpu::Elements::bf16));
   } else if constexpr (P == Precision::fp64) {
     return cpu::open_on<double>(count);
   } else if constexpr (P == Int8 || P == Int8Training) {
-    return cpu::open_in_int8(count, cpu::fastest_integer_kernel(), P == Int8Training);
+    return cpu::open_in_int8(count, cpu::fastest_kernel(cpu::Elements::int8), P == Int8Training);
   } else {
     return cpu::PanelMultiplier::suits_processor() ? cpu::open_on<float, cpu::PanelMultiplier>(count)
                                                    : cpu::open_on<float>(count);

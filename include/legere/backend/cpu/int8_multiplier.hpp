@@ -12,15 +12,15 @@
 #include <utility>
 #include <vector>
 
-#include "legere/backend/cpu/integer_kernel.hpp"
-#include "legere/backend/cpu/lines.hpp"
 #include "legere/backend/cpu/panel_multiplier.hpp"
+#include "legere/backend/cpu/quantizer.hpp"
+#include "legere/backend/cpu/strip_kernel.hpp"
 
 namespace legere::cpu {
 
 class Int8Multiplier final : public Multiplier {
  public:
-  Int8Multiplier(int threads, std::unique_ptr<const IntegerKernel> kernel)
+  Int8Multiplier(int threads, std::unique_ptr<const StripKernel> kernel)
       : threads_(threads), kernel_(std::move(kernel)), tiling_(kernel_->tiling()), in_fp32_(threads) {}
 
   std::string description() const override { return "int8: " + kernel_->description(); }
@@ -29,7 +29,7 @@ class Int8Multiplier final : public Multiplier {
     const Tensor& w = weight.view;
     const auto packing =
         std::make_shared<const Packing>(packed({w}, ChannelFactors::balancing(column_squares(w))));
-    return {.matrix = {packing->storage.get(), DType::int32, w.rows, w.columns, w.columns},
+    return {.matrix = {packing->strips.view.data, DType::int32, w.rows, w.columns, w.columns},
             .packing = packing,
             .quantized = true};
   }
@@ -42,53 +42,53 @@ class Int8Multiplier final : public Multiplier {
     if (!p.quantized) return in_fp32_.multiply(p);
     p.check_shapes();
     if (p.c.size() == 0) return;
-    const Lines a{p.a, p.transpose_a};
-    const Lines b{p.b, !p.transpose_b};
-    if (p.b_packing != nullptr) return multiply(p, a, *static_cast<const Packing*>(p.b_packing));
-    if (p.transpose_b) return multiply(p, a, packed(b, ChannelFactors::balancing(column_squares(p.b))));
+    if (p.b_packing != nullptr) return multiply(p, *static_cast<const Packing*>(p.b_packing));
+    if (p.transpose_b) return multiply(p, packed(p.right(), ChannelFactors::balancing(column_squares(p.b))));
     // Gradients gain nothing from balancing. A long sum goes in parts, which fit the cache and have finer
     // scales.
-    constexpr Index longest_sum = 2048;
-    Product part = p;
-    for (Index first = 0; first < p.depth(); first += longest_sum, part.add = true) {
-      const Index depth = std::min(longest_sum, p.depth() - first);
-      multiply(part, a.part(first, depth), packed(b.part(first, depth), ChannelFactors::signs(depth)));
-    }
+    for_parts(p, 2048, [&](const Product& part) {
+      multiply(part, packed(part.right(), ChannelFactors::signs(part.depth())));
+    });
   }
 
  private:
-  /// The b of a product.
+  /// The b of a product. Its vectors are padded to whole strips.
   struct Packing {
     ChannelFactors factors;
-    std::vector<float> scales;  ///< Padded to whole strips.
-    Index strip_bytes;
-    Buffer storage;
-
-    void* strip(Index index) const { return static_cast<std::byte*>(storage.get()) + index * strip_bytes; }
+    OwnedTensor strips;
+    std::vector<float> scales{};
+    std::vector<std::int32_t> excess{};  ///< The kernel's sums where every activation is zero.
   };
 
   Packing packed(const Lines& b, ChannelFactors factors) const {
     const Index words = words_for(b.length());
     const Index width = tiling_.strip_width;
-    const Index strips = divide_up(b.count(), width);
-    const Index bytes = kernel_->strip_bytes(words);
-    Packing packing{std::move(factors), std::vector<float>(strips * width), bytes, allocate(strips * bytes)};
-    run_workers(threads_, strips, [&] {
+    Packing packing{std::move(factors), new_strips(*kernel_, b.count(), words)};
+    const Tensor strips = packing.strips.view;
+    packing.scales.resize(strips.rows * width);
+    packing.excess.resize(strips.rows * width);
+    Scratch<std::uint32_t> zeros(kernel_->padded_rows(1), words);
+    std::fill_n(zeros[0], zeros.view().size(), zero_activations);
+    run_workers(threads_, strips.rows, [&] {
       return [&, quantizer = Quantizer(packing.factors), reader = LineReader(b),
-              integers = Scratch<std::uint32_t>(width, words)](Index strip) mutable {
+              integers = Scratch<std::uint32_t>(width, words),
+              sums = Scratch<std::int32_t>(zeros.view().rows, width)](Index strip) mutable {
         const Index count = std::min(width, b.count() - strip * width);
         if (count < width) zero(integers.view());
         reader.read(strip * width, count, [&](Index line, const float* values) {
           packing.scales[line] = quantizer.weights(values, integers[line % width]);
         });
-        kernel_->pack_strip(integers.view(), packing.strip(strip));
+        kernel_->pack_strip(integers.view(), strips.row_range(strip, 1));
+        kernel_->multiply(zeros.view().row_range(0, 1), strips.row_range(strip, 1), sums.view(), {});
+        std::copy_n(sums[0], width, &packing.excess[strip * width]);
       };
     });
     return packing;
   }
 
-  void multiply(const Product& p, const Lines& a, const Packing& b) const {
-    const Index padding = round_up(a.count(), tiling_.row_multiple) - a.count();
+  void multiply(const Product& p, const Packing& b) const {
+    const Lines a = p.left();
+    const Index padding = kernel_->padded_rows(a.count()) - a.count();
     Scratch<std::uint32_t> integers(a.count() + padding, words_for(a.length()));
     zero(integers.view().row_range(a.count(), padding));
     std::vector<float> scales(a.count());
@@ -101,23 +101,17 @@ class Int8Multiplier final : public Multiplier {
       };
     });
 
-    const Index step = kernel_->rows_at_once();
-    for_tiles<std::int32_t>(threads_, p.c, tiling_, [&](const Tile& tile, Tensor sums) {
-      const Index end = tile.top + tile.rows;
-      const Tensor c = p.c.column_range(tile.left, tile.columns);
-      for (Index top = tile.top; top < end; top += step) {
-        const Index rows = std::min(step, end - top);
-        kernel_->multiply(integers.view().row_range(top, rows), b.strip(tile.strip), sums,
-                          c.row_range(top + rows, std::min(step, end - top - rows)));
-        finish_tile<QuickMath>(
-            p, {top, rows, tile.strip, tile.left, tile.columns},
-            [sums = sums.row<std::int32_t>(0), stride = sums.stride, of_rows = &scales[top],
-             of_columns = &b.scales[tile.left]](Index row, Lanes at) {
-              return to_floats(load_bits<SignedWords>(sums + row * stride + at.first)) *
-                     (load_vector(of_columns + at.first) * Vector<float>(of_rows[row]));
-            });
-      }
-    });
+    multiply_by_strips(
+        threads_, *kernel_, integers.view(), b.strips.view, p.c, [&](const Tile& tile, Tensor sums) {
+          finish_tile<float, QuickMath>(
+              p, tile,
+              [sums = sums.row<std::int32_t>(0), stride = sums.stride, of_rows = &scales[tile.top],
+               of_columns = &b.scales[tile.left], excess = &b.excess[tile.left]](Index row, Lanes at) {
+                return to_floats(load_bits<SignedWords>(sums + row * stride + at.first) -
+                                 load_bits<SignedWords>(excess + at.first)) *
+                       (load_vector(of_columns + at.first) * Vector<float>(of_rows[row]));
+              });
+        });
   }
 
   std::vector<float> column_squares(Tensor w) const {
@@ -137,7 +131,7 @@ class Int8Multiplier final : public Multiplier {
   }
 
   int threads_;
-  std::unique_ptr<const IntegerKernel> kernel_;
+  std::unique_ptr<const StripKernel> kernel_;
   Tiling tiling_;
   PanelMultiplier in_fp32_;
 };

@@ -1,4 +1,4 @@
-// Exact products of the integers that a Quantizer makes, and our own vector kernel for them.
+// Exact products of the integers that a Quantizer makes, on processors without VNNI.
 //
 // AVX2 multiplies bytes only into sums of two, in 16 bits. The usual kernel widens each such sum at once,
 // which takes a second multiplication, and saturates where the pair is too large. The quantizer's bounds rule
@@ -9,37 +9,12 @@
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <string>
 
 #include "legere/backend/cpu/quantizer.hpp"
-#include "legere/backend/cpu/small_product.hpp"
-#include "legere/backend/cpu/tiles.hpp"
+#include "legere/backend/cpu/strip_kernel.hpp"
 
 namespace legere::cpu {
-
-/// Its matrices are int32 tensors of words, of four integers each.
-class IntegerKernel {
- public:
-  IntegerKernel() = default;
-  IntegerKernel(const IntegerKernel&) = delete;
-  IntegerKernel& operator=(const IntegerKernel&) = delete;
-  virtual ~IntegerKernel() = default;
-
-  virtual std::string description() const = 0;
-  virtual Tiling tiling() const = 0;
-  /// The most rows of one call to `multiply`.
-  virtual Index rows_at_once() const = 0;
-  /// A multiple of 64.
-  virtual Index strip_bytes(Index words) const = 0;
-  /// `weights` is [strip_width, words].
-  virtual void pack_strip(Tensor weights, void* strip) const = 0;
-  /// sums [rows, strip_width] = (activations - 128) weightsᵀ. The rows of both have no gaps, and may be read
-  /// and written up to the next row_multiple. `upcoming` is what the caller writes next, for the kernel to
-  /// fetch meanwhile.
-  virtual void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
-                        const Tensor& upcoming) const = 0;
-};
 
 using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Words))));
 using SignedShorts = std::int16_t __attribute__((vector_size(sizeof(Words))));
@@ -110,49 +85,43 @@ using NativeSteps = PortableSteps;
 /// A strip is a row of panels. For each run a panel holds the values from which its partial sums start, which
 /// take the activations' 128 off again, and then each of the run's words for every column.
 template <class Steps>
-class VectorIntegerKernel final : public IntegerKernel {
+class VectorIntegerKernel final : public StripKernel {
  public:
   std::string description() const override { return concat("our own, on ", Steps::name); }
   Tiling tiling() const override { return {strip_width, block_rows, 64 * block_rows}; }
-  Index rows_at_once() const override { return block_rows; }
-  Index strip_bytes(Index words) const override { return strip_width * with_starts(words) * 4; }
+  Index strip_words(Index words) const override { return strip_width * with_starts(words); }
 
-  [[gnu::flatten]] void pack_strip(Tensor weights, void* strip) const override {
-    auto* to = static_cast<std::uint32_t*>(strip);
+  [[gnu::flatten]] void pack_strip(Tensor weights, Tensor strip) const override {
+    auto* to = strip.row<std::uint32_t>(0);
     for (Index left = 0; left < strip_width; left += width) {
       for (Index first = 0; first < weights.columns; first += words_per_run, to += run_size) {
         for (const Index side : {Index{0}, lanes<float>}) {
           for (Index word = 0; word < words_per_run; word += lanes<float>) {
-            transpose_square<float>(
+            transpose_words(
                 [=](Index i) {
-                  return std::bit_cast<Vector<float>>(
-                      load_bits<Words>(weights.row<std::uint32_t>(left + side + i) + first + word));
+                  return load_bits<Words>(weights.row<std::uint32_t>(left + side + i) + first + word);
                 },
-                [=](Index i, const Vector<float>& words) {
-                  std::memcpy(to + (word + i + 1) * width + side, &words, sizeof words);
-                });
+                to + (word + 1) * width + side, width);
           }
           Partial excess{};
           for (Index i = 1; i <= words_per_run; ++i)
             excess = Steps::step(excess, Words{} + zero_activations, load_bits<Words>(to + i * width + side));
-          const Partial start = -excess;
-          std::memcpy(to + side, &start, sizeof start);
+          store_bits(to + side, -excess);
         }
       }
     }
   }
 
-  [[gnu::flatten]] void multiply(const Tensor& activations, const void* strip, const Tensor& sums,
+  [[gnu::flatten]] void multiply(const Tensor& activations, const Tensor& strip, const Tensor& sums,
                                  const Tensor& upcoming) const override {
     for_row_blocks(activations.rows, [&](auto rows, Index row) {
       for (Index left = 0; left < strip_width; left += width) {
         // A few lines at a time: the processor would stall on more misses than it can track.
         if (left < upcoming.columns)
           prefetch(upcoming.column_range(left, std::min(width, upcoming.columns - left)));
-        multiply_panel<rows()>(
-            activations.row<std::uint32_t>(row), activations.columns,
-            static_cast<const std::uint32_t*>(strip) + left * with_starts(activations.columns),
-            sums.row<std::int32_t>(row) + left);
+        multiply_panel<rows()>(activations.row<std::uint32_t>(row), activations.columns,
+                               strip.row<std::uint32_t>(0) + left * with_starts(activations.columns),
+                               sums.row<std::int32_t>(row) + left);
       }
     });
   }
@@ -198,8 +167,8 @@ class VectorIntegerKernel final : public IntegerKernel {
     }
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
-      std::memcpy(sums + r * strip_width, &totals[r][0], sizeof(SignedWords));
-      std::memcpy(sums + r * strip_width + lanes<float>, &totals[r][1], sizeof(SignedWords));
+      store_bits(sums + r * strip_width, totals[r][0]);
+      store_bits(sums + r * strip_width + lanes<float>, totals[r][1]);
     }
   }
 };

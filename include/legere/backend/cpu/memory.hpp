@@ -3,8 +3,10 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "legere/backend/cpu/simd.hpp"
 #include "legere/core/tensor.hpp"
@@ -23,6 +25,12 @@ inline Buffer allocate(Index bytes) {
   return {memory, [](void* owned) { std::free(owned); }};
 }
 
+/// Uninitialised.
+inline OwnedTensor new_matrix(DType type, Index rows, Index columns) {
+  Buffer storage = allocate(rows * columns * size_of(type));
+  return {{storage.get(), type, rows, columns, columns}, std::move(storage)};
+}
+
 /// Starts to bring a few rows into the cache, where their stride would keep the processor from doing so
 /// itself.
 [[gnu::always_inline]] inline void prefetch(const Tensor& rows) {
@@ -32,6 +40,28 @@ inline Buffer allocate(Index bytes) {
     for (Index row = 0; row < rows.rows; ++row) __builtin_prefetch(first + row * rows.stride * element + at);
   }
 }
+
+/// Brings a matrix without gaps into the second cache, a share at a time, while other work goes on.
+class Lookahead {
+ public:
+  Lookahead(const Tensor& matrix, Index shares)
+      : first_(static_cast<const std::byte*>(matrix.data)),
+        bytes_(matrix.size() * size_of(matrix.type)),
+        share_(std::min(divide_up(bytes_, shares), largest_share)) {}
+
+  void advance() {
+    for (const Index end = std::min(done_ + share_, bytes_); done_ < end; done_ += 64)
+      __builtin_prefetch(first_ + done_, 0, 2);
+  }
+
+ private:
+  static constexpr Index largest_share = 8192;  ///< More would stall the processor until it had arrived.
+
+  const std::byte* first_;
+  Index bytes_;
+  Index share_;
+  Index done_ = 0;
+};
 
 template <class From, class To>
 void convert_row(const From* from, To* to, Index count) {

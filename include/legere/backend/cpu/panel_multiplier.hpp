@@ -1,5 +1,5 @@
 // fp32 products on weights that are packed once. BLAS packs both operands in every call; here the weights
-// wait in panels of [inputs, panel_width], and the activations are read where they lie.
+// wait in panels of [inputs, block_width], and the activations are read where they lie.
 // Every output is summed in the same order, so a row's result does not depend on the other rows.
 // Training's weights change at each step, and stay with BLAS.
 #pragma once
@@ -32,8 +32,7 @@ class PanelMultiplier final : public Multiplier {
   }
 
   Operand pack(const OwnedTensor& weight) const override {
-    const OwnedTensor wide = converted(weight, DType::fp32);
-    const Tensor& w = wide.view;
+    const Tensor& w = weight.view;
     const Buffer storage = allocate(round_up(w.rows, width) * w.columns * size_of(DType::fp32));
     const Tensor matrix{storage.get(), DType::fp32, w.rows, w.columns, w.columns};
     // Two threads that touch one fresh huge page would each wait for it to be cleared.
@@ -59,7 +58,7 @@ class PanelMultiplier final : public Multiplier {
   }
 
  private:
-  static constexpr Index width = panel_width<float>;
+  static constexpr Index width = block_width<float>;
   static constexpr Index strip_width = 64;
   static constexpr Index most_depth = 768;  ///< 192 KiB of a strip, and 18 KiB of a block's rows.
 
@@ -69,15 +68,20 @@ class PanelMultiplier final : public Multiplier {
 
   static void multiply_tile(const Product& p, const Tile& tile, Tensor sums) {
     const Index step = divide_up(p.depth(), divide_up(p.depth(), most_depth));
+    const Index next = tile.left + strip_width < p.c.columns ? tile.left + strip_width : 0;
+    Lookahead upcoming(p.b.row_range(next, std::min(strip_width, p.c.columns - next)),
+                       divide_up(tile.rows, block_rows) * divide_up(p.depth(), step));
     for (Index k = 0; k < p.depth(); k += step) {
       const Index depth = std::min(step, p.depth() - k);
       for_row_blocks(tile.rows, [&](auto rows, Index row) {
+        upcoming.advance();
         const Strided<float> a{p.a.row<float>(tile.top + row) + k, p.a.stride, 1};
         if (k + depth == p.depth())
           prefetch(p.c.row_range(tile.top + row, rows()).column_range(tile.left, tile.columns));
         for (Index column = 0; column < tile.columns; column += width) {
-          multiply_block<rows()>(RealSums<float>{}, a, panel(p.b, tile.left + column).template row<float>(k),
-                                 width, sums.row<float>(row) + column, sums.stride, depth, k > 0);
+          multiply_block<rows(), block_vectors>(RealSums<float>{}, a,
+                                                panel(p.b, tile.left + column).template row<float>(k), width,
+                                                sums.row<float>(row) + column, sums.stride, depth, k > 0);
         }
         if (k + depth == p.depth())
           finish(p, {tile.top + row, rows(), tile.strip, tile.left, tile.columns},
@@ -87,7 +91,7 @@ class PanelMultiplier final : public Multiplier {
   }
 
   [[gnu::noinline]] static void finish(const Product& p, const Tile& part, Tensor sums) {
-    finish_tile<Math<float>>(
+    finish_tile<float, Math<float>>(
         p, part, [=](Index row, Lanes at) { return load_vector(sums.row<float>(row) + at.first); });
   }
 

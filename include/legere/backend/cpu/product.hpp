@@ -1,8 +1,10 @@
 // The matrix product that linear layers are made of, and what a library must offer to compute it.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
+#include "legere/backend/cpu/lines.hpp"
 #include "legere/backend/cpu/memory.hpp"
 #include "legere/core/device.hpp"
 
@@ -19,15 +21,33 @@ struct Product {
   bool add = false;
   Tensor bias{};  ///< Optional, [1, c.columns].
   Activation activation = Activation::none;
-  bool quantized = false;  ///< In int8, on a multiplier that has it.
+  Tensor before_activation{};  ///< Written if present.
+  bool quantized = false;      ///< In int8, on a multiplier that has it.
 
   Index depth() const { return transpose_a ? a.rows : a.columns; }
+  Lines left() const { return {a, transpose_a}; }
+  Lines right() const { return {b, !transpose_b}; }
 
   void check_shapes() const {
     require_shape("product", a, transpose_a ? depth() : c.rows, transpose_a ? c.rows : depth());
     require_shape("product", b, transpose_b ? c.columns : depth(), transpose_b ? depth() : c.columns);
   }
 };
+
+/// Calls `body` on products over stretches of the sum, which add up to `whole`. That has neither a bias nor
+/// an activation.
+template <class Body>
+void for_parts(const Product& whole, Index longest, const Body& body) {
+  const Index step =
+      std::min(longest, round_up(divide_up(whole.depth(), divide_up(whole.depth(), longest)), 256));
+  Product part = whole;
+  for (Index first = 0; first < whole.depth(); first += step, part.add = true) {
+    const Index depth = std::min(step, whole.depth() - first);
+    part.a = whole.left().part(first, depth).matrix;
+    part.b = whole.right().part(first, depth).matrix;
+    body(part);
+  }
+}
 
 class Multiplier {
  public:
@@ -44,14 +64,5 @@ class Multiplier {
   virtual bool nests() const { return false; }
   virtual void multiply(const Product& product) const = 0;
 };
-
-/// `matrix` itself if it already has that type.
-inline OwnedTensor converted(const OwnedTensor& matrix, DType type) {
-  if (matrix.view.type == type) return matrix;
-  Buffer storage = allocate(matrix.view.size() * size_of(type));
-  const Tensor view{storage.get(), type, matrix.view.rows, matrix.view.columns, matrix.view.columns};
-  copy(matrix.view, view);
-  return {view, std::move(storage)};
-}
 
 }  // namespace legere::cpu

@@ -86,6 +86,23 @@ template <class Real, class Read, class Write>
   unrolled<side>([&](auto i) { write(i, square[i]); });
 }
 
+/// The square whose rows are the Words `read(i)`.
+template <class Read>
+[[gnu::flatten]] inline void transpose_words(const Read& read, std::uint32_t* to, Index stride) {
+  transpose_square<float>([&](Index i) { return std::bit_cast<Vector<float>>(read(i)); },
+                          [=](Index i, const Vector<float>& column) { store_bits(to + i * stride, column); });
+}
+
+/// Both sides are multiples of a vector.
+inline void transpose_words(Tensor from, Tensor to) {
+  for (Index top = 0; top < from.rows; top += lanes<float>) {
+    for (Index left = 0; left < from.columns; left += lanes<float>) {
+      transpose_words([=](Index i) { return load_bits<Words>(from.row<std::uint32_t>(top + i) + left); },
+                      to.row<std::uint32_t>(left) + top, to.stride);
+    }
+  }
+}
+
 /// to = (factor * from)ᵀ, on the calling thread.
 template <class T>
 [[gnu::flatten]] void transpose(Tensor from, Tensor to, RealOf<T> factor = 1) {

@@ -51,6 +51,16 @@ template <class To>
   return value;
 }
 
+template <class From>
+[[gnu::always_inline]] inline void store_bits(void* to, const From& value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+/// Words of two bf16 each, cut off and not rounded.
+[[gnu::always_inline]] inline Words upper_halves(const Vector<float>& low, const Vector<float>& high) {
+  return std::bit_cast<Words>(low) >> 16 | (std::bit_cast<Words>(high) & 0xFFFF0000U);
+}
+
 [[gnu::always_inline]] inline Vector<float> to_floats(SignedWords integers) {
   using Floats = float __attribute__((vector_size(sizeof(Words))));
   return std::bit_cast<Vector<float>>(__builtin_convertvector(integers, Floats));
@@ -68,9 +78,11 @@ template <class T>
 template <class T>
 [[gnu::always_inline]] inline void store_vector(T* to, const Vector<T>& values) {
   if constexpr (std::is_same_v<T, Bfloat16>) {
-    const Halves halves =
-        __builtin_convertvector(round_to_upper_half(std::bit_cast<Words>(values)) >> 16, Halves);
-    std::memcpy(to, &halves, sizeof halves);
+#ifdef __AVX512BF16__
+    store_bits(to, _mm512_cvtneps_pbh(values));  // NOLINT(portability-simd-intrinsics)
+#else
+    store_bits(to, __builtin_convertvector(round_to_upper_half(std::bit_cast<Words>(values)) >> 16, Halves));
+#endif
   } else {
     values.store_unaligned(to);
   }

@@ -8,7 +8,7 @@
 
 namespace legere::cpu {
 
-/// The number of columns that a small product computes at once. Its operands are padded to a multiple of it.
+/// The fewest columns that a small product computes at once. Its operands are padded to a multiple of it.
 template <class Real>
 inline constexpr Index panel_width = 2 * lanes<Real>;
 
@@ -27,8 +27,12 @@ struct Strided {
   }
 };
 
-/// Six rows of two vectors leave four of AVX2's sixteen registers for operands.
+/// Six rows of two vectors leave four of AVX2's sixteen registers for operands. AVX-512 has twice as many.
 inline constexpr int block_rows = 6;
+inline constexpr int block_vectors = lanes<float> == 16 ? 4 : 2;
+
+template <class Real>
+inline constexpr Index block_width = block_vectors * lanes<Real>;
 
 /// Covers the rows with blocks, and calls `body(height as a constant, first row)` on each.
 template <class Body>
@@ -54,40 +58,38 @@ struct RealSums {
   static Sum load(const Real* many) { return load_vector(many); }
   static Sum spread(Real one) { return Sum(one); }
   static Sum step(const Sum& sum, const Sum& a, const Sum& b) { return xsimd::fma(a, b, sum); }
-  static Sum finish(const Sum& sum, const Real* /*c*/, bool /*add*/) { return sum; }
+  static void finish(const Sum& sum, Real* c, bool /*add*/) { store_vector(c, sum); }
 };
 
 /// One block of c, held in registers.
-template <int Rows, class Sums, class Element = typename Sums::Element, class Real = typename Sums::Result>
+template <int Rows, int Vectors, class Sums, class Element = typename Sums::Element,
+          class Result = typename Sums::Result>
 [[gnu::always_inline]] inline void multiply_block(Sums sums, Strided<Element> a, const Element* b,
-                                                  Index b_stride, Real* c, Index c_stride, Index depth,
+                                                  Index b_stride, Result* c, Index c_stride, Index depth,
                                                   bool add) {
-  using Sum = typename Sums::Sum;
-  Sum left[Rows];   // NOLINT(modernize-avoid-c-arrays)
-  Sum right[Rows];  // NOLINT(modernize-avoid-c-arrays)
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    left[r] = sums.start(c + r * c_stride, add);
-    right[r] = sums.start(c + r * c_stride + lanes<Real>, add);
-  }
+  typename Sums::Sum block[Rows * Vectors];  // NOLINT(modernize-avoid-c-arrays)
+  const auto place = [=](int i) { return c + i / Vectors * c_stride + i % Vectors * lanes<Result>; };
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) block[i] = sums.start(place(i), add);
   const Element* column = a.data;
+  const auto step = [&]() __attribute__((always_inline)) {
+    decltype(sums.load(b)) row[Vectors];  // NOLINT(modernize-avoid-c-arrays)
 #pragma GCC unroll 4
-  for (Index k = 0; k < depth; ++k, column += a.column_step, b += b_stride) {
-    const auto b_left = sums.load(b);
-    const auto b_right = sums.load(b + lanes<Real>);
-#pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
-      const Sum factor = sums.spread(column[r * a.row_step]);
-      left[r] = sums.step(left[r], factor, b_left);
-      right[r] = sums.step(right[r], factor, b_right);
-    }
+    for (int v = 0; v < Vectors; ++v) row[v] = sums.load(b + v * lanes<Result>);
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Vectors; ++i)
+      block[i] = sums.step(block[i], sums.spread(column[i / Vectors * a.row_step]), row[i % Vectors]);
+    column += a.column_step;
+    b += b_stride;
+  };
+  if constexpr (Vectors == 2) {
+#pragma GCC unroll 4
+    for (Index k = 0; k < depth; ++k) step();
+  } else {
+    for (Index k = 0; k < depth; ++k) step();
   }
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    Real* const own = c + r * c_stride;
-    store_vector(own, sums.finish(left[r], own, add));
-    store_vector(own + lanes<Real>, sums.finish(right[r], own + lanes<Real>, add));
-  }
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) sums.finish(block[i], place(i), add);
 }
 
 /// The rows of b that one block sums over. They stay in the first cache.
@@ -100,10 +102,16 @@ void small_product(Sums sums, Strided<typename Sums::Element> a, Tensor b, Tenso
   for (Index k = 0; k < b.rows; k += depth_at_once) {
     const Index depth = std::min(depth_at_once, b.rows - k);
     for_row_blocks(c.rows, [&](auto rows, Index row) {
-      for (Index column = 0; column < c.columns; column += panel_width<Real>) {
-        multiply_block<rows()>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column, b.stride,
-                               c.row<Real>(row) + column, c.stride, depth, add || k > 0);
-      }
+      Index column = 0;
+      const auto take = [&](auto vectors) {
+        for (; column + vectors() * lanes<Real> <= c.columns; column += vectors() * lanes<Real>) {
+          multiply_block<rows(), vectors()>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column,
+                                            b.stride, c.row<Real>(row) + column, c.stride, depth,
+                                            add || k > 0);
+        }
+      };
+      take(std::integral_constant<int, block_vectors>{});
+      if constexpr (block_vectors > 2) take(std::integral_constant<int, 2>{});
     });
   }
 }

@@ -47,21 +47,28 @@ void for_tiles(int threads, Tensor c, const Tiling& tiling, const Body& body) {
 
 /// c = activation(product + bias), or c += product, on a tile, where `product(row of the tile, Lanes)` gives
 /// one vector.
-template <class Functions, class Source>
+template <class Out, class Functions, class Source>
 [[gnu::flatten]] void finish_tile(const Product& p, const Tile& tile, const Source& product) {
   const float* bias = p.bias ? p.bias.row<float>(0) + tile.left : nullptr;
-  const Tensor out = p.c.row_range(tile.top, tile.rows).column_range(tile.left, tile.columns);
+  const auto own = [&](const Tensor& matrix) { return matrix.row<Out>(tile.top) + tile.left; };
+  Out* const out = own(p.c);
+  const Index stride = p.c.stride;
+  const Index rows = tile.rows;
   if (p.add) {
-    return for_lanes<float>(out.columns, [=](Lanes at) {
-      for (Index row = 0; row < out.rows; ++row)
-        at.put(out.row<float>(row), at.of(out.row<float>(row)) + product(row, at));
+    return for_lanes<float>(tile.columns, [=](Lanes at) {
+      for (Index row = 0; row < rows; ++row)
+        at.put(out + row * stride, at.of(out + row * stride) + product(row, at));
     });
   }
-  with_activation(p.activation, [=](auto kind) {
-    for_lanes<float>(out.columns, [=](Lanes at) {
+  Out* const before = p.before_activation ? own(p.before_activation) : nullptr;
+  with_activation(p.activation, [=, before_stride = p.before_activation.stride](auto kind) {
+    for_lanes<float>(tile.columns, [=](Lanes at) {
       const Vector<float> own_bias = bias != nullptr ? at.of(bias) : Vector<float>(0);
-      for (Index row = 0; row < out.rows; ++row)
-        at.put(out.row<float>(row), activate<kind(), Functions>(product(row, at) + own_bias).value);
+      for (Index row = 0; row < rows; ++row) {
+        const Vector<float> sum = product(row, at) + own_bias;
+        if (kind() != Activation::none && before != nullptr) at.put(before + row * before_stride, sum);
+        at.put(out + row * stride, activate<kind(), Functions>(sum).value);
+      }
     });
   });
 }
