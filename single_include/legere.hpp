@@ -7522,6 +7522,73 @@ class Arena {
 
 }  // namespace legere::nn
 
+// ==== legere/core/spares.hpp
+// Working memory that serves again. The system clears each fresh page, which can take longer than the work.
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+namespace legere {
+
+/// Several threads may borrow at once. It holds as many as were ever out together.
+template <class T>
+class Spares {
+ public:
+  /// The one returned last, as it was left, or else a new one. It may outlive the lender.
+  std::shared_ptr<T> borrow() const {
+    std::list<T> one;  // Moving its node back cannot throw.
+    {
+      const std::scoped_lock lock(shelf_->mutex);
+      if (!shelf_->idle.empty()) one.splice(one.end(), shelf_->idle, shelf_->idle.begin());
+    }
+    T* const item = one.empty() ? &one.emplace_back() : &one.front();
+    return {item, [lender = std::weak_ptr(shelf_), one = std::move(one)](T*) mutable {
+              if (const std::shared_ptr<Shelf> shelf = lender.lock()) {
+                const std::scoped_lock lock(shelf->mutex);
+                shelf->idle.splice(shelf->idle.begin(), one);
+              }
+              one.clear();
+            }};
+  }
+
+ private:
+  struct Shelf {
+    std::mutex mutex;
+    std::list<T> idle;
+  };
+
+  std::shared_ptr<Shelf> shelf_ = std::make_shared<Shelf>();
+};
+
+class SpareMatrices {
+ public:
+  explicit SpareMatrices(std::function<Buffer(Index bytes)> allocate) : allocate_(std::move(allocate)) {}
+
+  /// Uninitialised. Its memory serves again once the last copy of its storage has gone.
+  OwnedTensor borrow(DType type, Index rows, Index columns) const {
+    const std::shared_ptr<Room> room = rooms_.borrow();
+    if (const Index bytes = rows * columns * size_of(type); bytes > room->bytes) {
+      *room = {};  // Free it before its replacement is allocated.
+      *room = {allocate_(bytes), bytes};
+    }
+    return {{room->storage.get(), type, rows, columns, columns}, Buffer(room, room->storage.get())};
+  }
+
+ private:
+  struct Room {
+    Buffer storage{};
+    Index bytes = 0;
+  };
+
+  std::function<Buffer(Index)> allocate_;
+  Spares<Room> rooms_;
+};
+
+}  // namespace legere
+
 // ==== legere/nn/parameter_table.hpp
 // The list of a model's parameters: their names in a checkpoint, shapes and roles. It holds no values.
 
@@ -7611,7 +7678,6 @@ class ParameterTable {
 
 #include <algorithm>
 #include <functional>
-#include <mutex>
 #include <span>
 #include <vector>
 
@@ -7638,42 +7704,13 @@ inline void upload_parameter(const Device& device, const ValueSource& source, Pa
   }
 }
 
-/// Memory for matrices on their way to being packed. The system clears each fresh page, which takes longer
-/// than the packing, so each thread's buffer serves again.
-class StagingBuffers {
- public:
-  /// Calls `pack` with room for `matrix`. A device that multiplies by the matrix as it is keeps the buffer.
-  template <class Pack>
-  Operand with_room(const Device& device, const Parameter& matrix, const Pack& pack) {
-    OwnedTensor buffer = take(matrix.size());
-    if (!buffer.storage) buffer = device.new_tensor(device.info().master_type, 1, matrix.size());
-    const Tensor room = buffer.view.column_range(0, matrix.size()).reshaped(matrix.rows, matrix.columns);
-    Operand operand = pack(OwnedTensor{room, buffer.storage});
-    const std::scoped_lock lock(mutex_);
-    if (buffer.storage.use_count() == 1) spare_.push_back(std::move(buffer));
-    return operand;
-  }
-
- private:
-  /// One that is too small is let go.
-  OwnedTensor take(Index size) {
-    const std::scoped_lock lock(mutex_);
-    if (spare_.empty()) return {};
-    OwnedTensor buffer = std::move(spare_.back());
-    spare_.pop_back();
-    return buffer.view.size() >= size ? buffer : OwnedTensor{};
-  }
-
-  std::mutex mutex_;
-  std::vector<OwnedTensor> spare_;
-};
-
 /// Immutable, and holding each matrix only in the form that the device multiplies by.
 class PackedParameters {
  public:
   PackedParameters(const Device& device, const ParameterTable& table, const ValueSource& source)
       : views_(table.size()), storage_(table.size()) {
-    StagingBuffers staging;
+    // A device that multiplies by a matrix as it is keeps the buffer.
+    const SpareMatrices staging([&](Index bytes) { return device.allocate(bytes); });
     device.for_each_load(table.size(), [&](ParameterId id) {
       const Parameter& parameter = table[id];
       const auto load = [&](const OwnedTensor& value) {
@@ -7685,7 +7722,8 @@ class PackedParameters {
         return delicate ? device.pack_unquantized(value) : device.pack(value);
       };
       if (parameter.role == Role::matrix) {
-        views_[id].operand = staging.with_room(device, parameter, load);
+        views_[id].operand =
+            load(staging.borrow(device.info().master_type, parameter.rows, parameter.columns));
         return;
       }
       const bool narrow = device.info().quantized && parameter.role == Role::table;
@@ -11876,6 +11914,7 @@ struct RecAdam {
 #include <cstring>
 #include <type_traits>
 #include <utility>
+#include <vector>
 #include <xsimd/xsimd.hpp>
 
 namespace legere::cpu {
@@ -11889,6 +11928,10 @@ using Vector = xsimd::batch<RealOf<T>>;
 
 template <class T>
 inline constexpr Index lanes = Vector<T>::size;
+
+/// A load that straddles two cache lines costs twice.
+template <class T>
+using AlignedVector = std::vector<T, xsimd::aligned_allocator<T, 64>>;
 
 template <class To, class From>
 To convert(From value) {
@@ -12138,7 +12181,6 @@ void for_rows(int threads, Index rows, const Body& body) {
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 
 namespace legere::cpu {
 
@@ -12175,8 +12217,8 @@ class RowMask {
 
  private:
   DropoutMask mask_;
-  std::vector<std::uint32_t> column_keys_;
-  std::vector<Real> factors_;
+  AlignedVector<std::uint32_t> column_keys_;
+  AlignedVector<Real> factors_;
 };
 
 /// Calls `body(row, factors)` for each row of x, in the chunks of `for_rows`.
@@ -12496,7 +12538,6 @@ class PlainFactor {
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <utility>
 
 namespace legere::cpu {
 
@@ -12510,12 +12551,6 @@ inline Buffer allocate(Index bytes) {
   if (alignment == huge_page) madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
   return {memory, [](void* owned) { std::free(owned); }};
-}
-
-/// Uninitialised.
-inline OwnedTensor new_matrix(DType type, Index rows, Index columns) {
-  Buffer storage = allocate(rows * columns * size_of(type));
-  return {{storage.get(), type, rows, columns, columns}, std::move(storage)};
 }
 
 /// Starts to bring a few rows into the cache, where their stride would keep the processor from doing so
@@ -12977,8 +13012,8 @@ class AttentionWorker {
   Index head_ = 0, first_key_ = 0, key_count_ = 0, first_query_ = 0, query_count_ = 0, width_ = 0;
 
  private:
-  std::array<std::uint32_t, block> query_keys_{};
-  PerQuery factors_{};
+  alignas(64) std::array<std::uint32_t, block> query_keys_{};
+  alignas(64) PerQuery factors_{};
 };
 
 template <class T, class Factor>
@@ -13170,31 +13205,26 @@ struct Lines {
   }
 };
 
-/// Gives lines as fp32 without gaps. Each thread needs its own.
+/// Gives lines of fp32 as rows. Each thread needs its own.
 class LineReader {
  public:
   /// The padding keeps the copies' rows from sharing their places in the cache.
   explicit LineReader(const Lines& lines)
-      : lines_(lines), copies_(lines.are_columns ? at_once : 1, round_up(lines.length(), 32) + 16) {}
+      : lines_(lines), copies_(lines.are_columns ? at_once : 0, round_up(lines.length(), 32) + 16) {}
 
-  /// Calls `body(line, values)` on `count` lines from `first` on.
+  /// Calls `body(first line, a row for each of some lines)` on `count` lines from `first` on.
   template <class Body>
   void read(Index first, Index count, const Body& body) {
-    for (Index line = first; line < first + count; ++line) {
-      const Index place = (line - first) % at_once;
-      if (lines_.are_columns && place == 0) copy_columns(line, std::min(at_once, first + count - line));
-      body(line, lines_.are_columns ? copies_[place] : row(line));
+    if (!lines_.are_columns) return body(first, lines_.matrix.row_range(first, count));
+    for (Index line = first; line < first + count; line += at_once) {
+      const Index taken = std::min(at_once, first + count - line);
+      copy_columns(line, taken);
+      body(line, copies_.view().row_range(0, taken).column_range(0, lines_.length()));
     }
   }
 
  private:
-  static constexpr Index at_once = 16;  ///< A cache line of each row.
-
-  const float* row(Index index) {
-    if (lines_.matrix.type == DType::fp32) return lines_.matrix.row<float>(index);
-    copy(lines_.matrix.row_range(index, 1), copies_.view().column_range(0, lines_.length()));
-    return copies_[0];
-  }
+  static constexpr Index at_once = 32;  ///< Two cache lines of each row.
 
   void copy_columns(Index first, Index count) {
     constexpr Index step = lanes<float>;
@@ -13427,8 +13457,9 @@ class PanelKernel final : public StripKernel {
 };
 
 /// A row for each strip of a right side with so many lines.
-inline OwnedTensor new_strips(const StripKernel& kernel, Index lines, Index words) {
-  return new_matrix(DType::int32, divide_up(lines, kernel.tiling().strip_width), kernel.strip_words(words));
+inline OwnedTensor strips_for(const StripKernel& kernel, Index lines, Index words,
+                              const SpareMatrices& from) {
+  return from.borrow(DType::int32, divide_up(lines, kernel.tiling().strip_width), kernel.strip_words(words));
 }
 
 /// Calls `finish(tile, sums)` on the tiles of c, a few rows at a time. `a` has the kernel's padding.
@@ -13476,7 +13507,7 @@ class Bf16Multiplier final : public Multiplier {
 
   Operand pack(const OwnedTensor& weight) const override {
     const Tensor& w = weight.view;
-    const auto strips = std::make_shared<const OwnedTensor>(strips_of_rows(w));
+    const auto strips = std::make_shared<const OwnedTensor>(strips_of_rows(w, SpareMatrices(allocate)));
     return {.matrix = {strips->view.data, DType::bf16, w.rows, w.columns, w.columns}, .packing = strips};
   }
 
@@ -13487,7 +13518,7 @@ class Bf16Multiplier final : public Multiplier {
     if (p.c.size() == 0) return;
     if (p.b_packing != nullptr)
       return multiply(p, p.left(), static_cast<const OwnedTensor*>(p.b_packing)->view);
-    if (p.transpose_b) return multiply(p, p.left(), strips_of_rows(p.b).view);
+    if (p.transpose_b) return multiply(p, p.left(), strips_of_rows(p.b, right_sides_).view);
     // The gradient of an input is in bf16, and would be rounded after each part.
     for_parts(p, p.transpose_a ? 2048 : p.depth(),
               [&](const Product& part) { multiply(part, part.left(), strips_of_columns(part.b).view); });
@@ -13499,20 +13530,20 @@ class Bf16Multiplier final : public Multiplier {
   static Index words_for(Index length) { return round_up(divide_up(length, 2), word_multiple); }
 
   /// `count` rows of words, with zeros beyond the matrix. They are the matrix itself where it can serve.
-  static OwnedTensor words_of_rows(Tensor matrix, Index count) {
+  OwnedTensor words_of_rows(Tensor matrix, Index count) const {
     const Index words = words_for(matrix.columns);
     const bool whole = count == matrix.rows && matrix.columns == 2 * words;
     OwnedTensor pairs{matrix};
     if (!whole || matrix.type != DType::bf16 || matrix.stride != matrix.columns) {
-      pairs = new_matrix(DType::bf16, count, 2 * words);
+      pairs = left_sides_.borrow(DType::bf16, count, 2 * words);
       zero(matrix.columns < 2 * words ? pairs.view : pairs.view.row_range(matrix.rows, count - matrix.rows));
       copy(matrix, pairs.view.row_range(0, matrix.rows).column_range(0, matrix.columns));
     }
     return {{pairs.view.data, DType::int32, count, words, words}, pairs.storage};
   }
 
-  OwnedTensor strips_of_rows(Tensor b) const {
-    OwnedTensor strips = new_strips(*kernel_, b.rows, words_for(b.columns));
+  OwnedTensor strips_of_rows(Tensor b, const SpareMatrices& room) const {
+    OwnedTensor strips = strips_for(*kernel_, b.rows, words_for(b.columns), room);
     for_chunks(threads_, b.rows, strip_width_, [&](Index first, Index count) {
       kernel_->pack_strip(words_of_rows(b.row_range(first, count), strip_width_).view,
                           strips.view.row_range(first / strip_width_, 1));
@@ -13550,7 +13581,7 @@ class Bf16Multiplier final : public Multiplier {
   OwnedTensor strips_of_columns(Tensor b) const {
     constexpr Index width = StripKernel::panel_columns;
     const Index words = words_for(b.rows);
-    OwnedTensor strips = new_strips(*kernel_, b.columns, words);
+    OwnedTensor strips = strips_for(*kernel_, b.columns, words, right_sides_);
     auto* const panels = strips.view.row<std::uint32_t>(0);
     for_squares(b, strips.view.rows * strip_width_, [=](Index word, Index left, const auto& read) {
       std::uint32_t* to = panels + (left / width * words + word) * width + left % width;
@@ -13561,7 +13592,7 @@ class Bf16Multiplier final : public Multiplier {
 
   OwnedTensor words_of_columns(Tensor a) const {
     OwnedTensor lines =
-        new_matrix(DType::int32, round_up(kernel_->padded_rows(a.columns), side), words_for(a.rows));
+        left_sides_.borrow(DType::int32, round_up(kernel_->padded_rows(a.columns), side), words_for(a.rows));
     for_squares(a, lines.view.rows, [to = lines.view](Index word, Index left, const auto& read) {
       transpose_words(read, to.row<std::uint32_t>(left) + word, to.stride);
     });
@@ -13582,6 +13613,7 @@ class Bf16Multiplier final : public Multiplier {
   int threads_;
   std::unique_ptr<const StripKernel> kernel_;
   Index strip_width_;
+  SpareMatrices left_sides_{allocate}, right_sides_{allocate};
 };
 
 }  // namespace legere::cpu
@@ -13900,7 +13932,6 @@ class PanelMultiplier final : public Multiplier {
 #include <bit>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
 #include <limits>
 #include <vector>
 
@@ -13921,8 +13952,8 @@ constexpr Index rotation_size(Index columns) {
 
 /// The factors by which each input channel is multiplied before the rotation.
 struct ChannelFactors {
-  std::vector<float> of_activations{};  ///< d
-  std::vector<float> of_weights{};      ///< 1 / (d n)
+  AlignedVector<float> of_activations{};  ///< d
+  AlignedVector<float> of_weights{};      ///< 1 / (d n)
 
   /// `squares` are the sums of each input channel's squared weights.
   static ChannelFactors balancing(const std::vector<float>& squares) {
@@ -13956,22 +13987,31 @@ class Quantizer {
   explicit Quantizer(const ChannelFactors& factors)
       : factors_(&factors),
         columns_(std::ssize(factors.of_weights)),
-        rotated_(1, round_up(columns_, run_length)) {}
+        rotated_(std::clamp<Index>(2048 / columns_, 1, 8), round_up(columns_, run_length)) {}
 
-  /// These two fill `words_for(columns)` words, and return the scale: NaN if the row is not finite.
-  float activations(const float* row, std::uint32_t* words) {
-    rotate(row, factors_->of_activations.data());
-    return round(scale<false>(), 0, words);
-  }
-  float weights(const float* row, std::uint32_t* words) {
-    rotate(row, factors_->of_weights.data());
-    return round(scale<true>(), zero_activations, words);
-  }
+  /// These two give each row `words_for(columns)` words and a scale, which is NaN if the row is not finite.
+  void activations(Tensor rows, Tensor words, float* scales) { quantize<false>(rows, words, scales); }
+  void weights(Tensor rows, Tensor words, float* scales) { quantize<true>(rows, words, scales); }
 
  private:
   using V = Vector<float>;
   static constexpr Index width = lanes<float>;
   static constexpr Index quarter = words_per_run;
+
+  /// A scale ends a long chain of steps, so short rows go through each stage a few at a time.
+  template <bool Weights>
+  void quantize(Tensor rows, Tensor words, float* scales) {
+    const float* factors = (Weights ? factors_->of_weights : factors_->of_activations).data();
+    const Index at_once = rotated_.view().rows;
+    for (Index first = 0; first < rows.rows; first += at_once) {
+      const Index count = std::min(at_once, rows.rows - first);
+      for (Index i = 0; i < count; ++i) rotate(rows.row<float>(first + i), factors, rotated_[i]);
+      for (Index i = 0; i < count; ++i) scales[first + i] = scale<Weights>(rotated_[i]);
+      for (Index i = 0; i < count; ++i)
+        round(rotated_[i], scales[first + i], Weights ? zero_activations : 0,
+              words.row<std::uint32_t>(first + i));
+    }
+  }
 
   /// The transform across `Count` vectors, which lie `step` apart in `out`. All stay in registers.
   template <int Count, class Read>
@@ -14003,16 +14043,15 @@ class Quantizer {
 
   /// The last stages of the transform, across each `Runs` runs.
   template <int Runs>
-  void join_runs() {
-    float* const end = rotated_[0] + rotated_.stride();
-    for (float* block = rotated_[0]; block < end; block += Runs * run_length) {
+  void join_runs(float* row) const {
+    float* const end = row + rotated_.stride();
+    for (float* block = row; block < end; block += Runs * run_length) {
       for (float* at = block; at < block + run_length; at += width)
         butterflies<Runs>([=](Index i) { return load_vector(at + i * run_length); }, at, run_length);
     }
   }
 
-  [[gnu::flatten]] void rotate(const float* row, const float* factors) {
-    float* out = rotated_[0];
+  [[gnu::flatten]] void rotate(const float* row, const float* factors, float* out) const {
     const Index whole = columns_ - columns_ % run_length;
     for (Index first = 0; first < whole; first += run_length)
       rotate_run(row + first, factors + first, out + first);
@@ -14022,17 +14061,17 @@ class Quantizer {
       std::copy(factors + whole, factors + columns_, padded.begin() + run_length);
       rotate_run(padded.data(), padded.data() + run_length, out + whole);
     }
-    if (rotation_size(columns_) == 2 * run_length) join_runs<2>();
-    if (rotation_size(columns_) == 4 * run_length) join_runs<4>();
+    if (rotation_size(columns_) == 2 * run_length) join_runs<2>(out);
+    if (rotation_size(columns_) == 4 * run_length) join_runs<4>(out);
   }
 
   /// The least scale that keeps the bounds. Rounding adds up to sqrt(32) / 2 to a length, and 1 to a pair.
   template <bool BoundsPairs>
-  [[gnu::flatten]] float scale() {
+  [[gnu::flatten]] float scale(const float* row) const {
     V largest(0);  // All three are of squares.
     V longest(0);
     V total(0);
-    const float* const end = rotated_[0] + rotated_.stride();
+    const float* const end = row + rotated_.stride();
     const auto squares_of = [&](const float* half) {
       V squares(0);
       V own_largest(0);
@@ -14049,7 +14088,7 @@ class Quantizer {
       largest = xsimd::max(largest, own_largest);
       return squares;
     };
-    for (const float* run = rotated_[0]; run < end; run += run_length) {
+    for (const float* run = row; run < end; run += run_length) {
       // The two halves go into the even and the odd lanes of one vector, and are summed together.
       using Neighbours = LanePairs<1, width>;
       const V lower = squares_of(run);
@@ -14069,22 +14108,21 @@ class Quantizer {
                                                       : std::numeric_limits<float>::quiet_NaN();
   }
 
-  [[gnu::flatten]] float round(float scale, std::uint32_t flipped_bits, std::uint32_t* words) {
+  [[gnu::flatten]] void round(const float* row, float scale, std::uint32_t flipped_bits,
+                              std::uint32_t* words) const {
     const V inverse(1 / scale);
     const V rounder(0x1p23F + 128);  // Adding it leaves the integer, plus 128, in the lowest byte.
-    const float* const end = rotated_[0] + rotated_.stride();
-    for (const float* run = rotated_[0]; run < end; run += run_length, words += words_per_run) {
+    const float* const end = row + rotated_.stride();
+    for (const float* run = row; run < end; run += run_length, words += words_per_run) {
 #pragma GCC unroll 4
       for (Index i = 0; i < quarter; i += width) {
         const auto byte = [&](Index j) {
           return std::bit_cast<Words>(xsimd::fma(load_vector(run + j * quarter + i), inverse, rounder));
         };
-        const Words packed =
-            ((byte(0) & 0xFFU) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24) ^ flipped_bits;
-        std::memcpy(words + i, &packed, sizeof packed);
+        store_bits(words + i,
+                   ((byte(0) & 0xFFU) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24) ^ flipped_bits);
       }
     }
-    return scale;
   }
 
   const ChannelFactors* factors_;
@@ -14119,8 +14157,8 @@ class Int8Multiplier final : public Multiplier {
 
   Operand pack(const OwnedTensor& weight) const override {
     const Tensor& w = weight.view;
-    const auto packing =
-        std::make_shared<const Packing>(packed({w}, ChannelFactors::balancing(column_squares(w))));
+    const auto packing = std::make_shared<const Packing>(
+        packed({w}, ChannelFactors::balancing(column_squares(w)), SpareMatrices(allocate)));
     return {.matrix = {packing->strips.view.data, DType::int32, w.rows, w.columns, w.columns},
             .packing = packing,
             .quantized = true};
@@ -14135,11 +14173,12 @@ class Int8Multiplier final : public Multiplier {
     p.check_shapes();
     if (p.c.size() == 0) return;
     if (p.b_packing != nullptr) return multiply(p, *static_cast<const Packing*>(p.b_packing));
-    if (p.transpose_b) return multiply(p, packed(p.right(), ChannelFactors::balancing(column_squares(p.b))));
+    if (p.transpose_b)
+      return multiply(p, packed(p.right(), ChannelFactors::balancing(column_squares(p.b)), right_sides_));
     // Gradients gain nothing from balancing. A long sum goes in parts, which fit the cache and have finer
     // scales.
     for_parts(p, 2048, [&](const Product& part) {
-      multiply(part, packed(part.right(), ChannelFactors::signs(part.depth())));
+      multiply(part, packed(part.right(), ChannelFactors::signs(part.depth()), right_sides_));
     });
   }
 
@@ -14148,14 +14187,14 @@ class Int8Multiplier final : public Multiplier {
   struct Packing {
     ChannelFactors factors;
     OwnedTensor strips;
-    std::vector<float> scales{};
-    std::vector<std::int32_t> excess{};  ///< The kernel's sums where every activation is zero.
+    AlignedVector<float> scales{};
+    AlignedVector<std::int32_t> excess{};  ///< The kernel's sums where every activation is zero.
   };
 
-  Packing packed(const Lines& b, ChannelFactors factors) const {
+  Packing packed(const Lines& b, ChannelFactors factors, const SpareMatrices& room) const {
     const Index words = words_for(b.length());
     const Index width = tiling_.strip_width;
-    Packing packing{std::move(factors), new_strips(*kernel_, b.count(), words)};
+    Packing packing{std::move(factors), strips_for(*kernel_, b.count(), words, room)};
     const Tensor strips = packing.strips.view;
     packing.scales.resize(strips.rows * width);
     packing.excess.resize(strips.rows * width);
@@ -14167,8 +14206,9 @@ class Int8Multiplier final : public Multiplier {
               sums = Scratch<std::int32_t>(zeros.view().rows, width)](Index strip) mutable {
         const Index count = std::min(width, b.count() - strip * width);
         if (count < width) zero(integers.view());
-        reader.read(strip * width, count, [&](Index line, const float* values) {
-          packing.scales[line] = quantizer.weights(values, integers[line % width]);
+        reader.read(strip * width, count, [&](Index line, Tensor values) {
+          quantizer.weights(values, integers.view().row_range(line % width, values.rows),
+                            &packing.scales[line]);
         });
         kernel_->pack_strip(integers.view(), strips.row_range(strip, 1));
         kernel_->multiply(zeros.view().row_range(0, 1), strips.row_range(strip, 1), sums.view(), {});
@@ -14181,20 +14221,20 @@ class Int8Multiplier final : public Multiplier {
   void multiply(const Product& p, const Packing& b) const {
     const Lines a = p.left();
     const Index padding = kernel_->padded_rows(a.count()) - a.count();
-    Scratch<std::uint32_t> integers(a.count() + padding, words_for(a.length()));
-    zero(integers.view().row_range(a.count(), padding));
+    const OwnedTensor integers = left_sides_.borrow(DType::int32, a.count() + padding, words_for(a.length()));
+    zero(integers.view.row_range(a.count(), padding));
     std::vector<float> scales(a.count());
     run_workers(threads_, divide_up(a.count(), rows_per_task), [&] {
       return [&, quantizer = Quantizer(b.factors), reader = LineReader(a)](Index task) mutable {
         const Index first = task * rows_per_task;
-        reader.read(first, std::min(rows_per_task, a.count() - first), [&](Index line, const float* values) {
-          scales[line] = quantizer.activations(values, integers[line]);
+        reader.read(first, std::min(rows_per_task, a.count() - first), [&](Index line, Tensor values) {
+          quantizer.activations(values, integers.view.row_range(line, values.rows), &scales[line]);
         });
       };
     });
 
     multiply_by_strips(
-        threads_, *kernel_, integers.view(), b.strips.view, p.c, [&](const Tile& tile, Tensor sums) {
+        threads_, *kernel_, integers.view, b.strips.view, p.c, [&](const Tile& tile, Tensor sums) {
           finish_tile<float, QuickMath>(
               p, tile,
               [sums = sums.row<std::int32_t>(0), stride = sums.stride, of_rows = &scales[tile.top],
@@ -14226,6 +14266,7 @@ class Int8Multiplier final : public Multiplier {
   std::unique_ptr<const StripKernel> kernel_;
   Tiling tiling_;
   PanelMultiplier in_fp32_;
+  SpareMatrices left_sides_{allocate}, right_sides_{allocate};
 };
 
 }  // namespace legere::cpu
@@ -14654,50 +14695,80 @@ inline std::unique_ptr<const StripKernel> fastest_kernel(Elements elements) {
 //     s = dropout(x) + residual       n = (s - mean) / deviation       y = gain n + shift
 //     d_n = gain d_y                  d_s = (d_n - mean(d_n) - n mean(d_n n)) / deviation
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace legere::cpu {
 
+/// One thread's part of the forward pass. Each of a row's two sums ends in a long chain of steps, so a few
+/// rows go through each stage together. They wait in the first cache, unrounded.
 template <class T>
-void norm(int threads, const NormArguments& a) {
+class NormWorker {
+ public:
+  explicit NormWorker(const NormArguments& arguments)
+      : a_(arguments), mask_(a_.dropout, a_.x.columns), sums_(at_once, round_up(a_.x.columns, lanes<T>)) {}
+
+  void operator()(Index task) {
+    const Index end = std::min(a_.x.rows, (task + 1) * rows_per_task);
+    for (Index first = task * rows_per_task; first < end; first += at_once)
+      normalize(first, std::min(at_once, end - first));
+  }
+
+ private:
   using Real = RealOf<T>;
   using V = Vector<T>;
-  const Index columns = a.x.columns;
-  require_shape("norm", a.y, a.x.rows, columns);
-  require_shape("norm", a.gain, 1, columns);
-  const Real* gain = a.gain.row<Real>(0);
-  const Real* shift = a.shift.row<Real>(0);
+  static constexpr Index at_once = 4;
 
-  for_masked_rows<Real>(threads, a.x, a.dropout, [&](Index row, const Real* factors) {
-    T* x = a.x.row<T>(row);
-    const T* residual = a.residual ? a.residual.row<T>(row) : nullptr;
-    T* y = a.y.row<T>(row);
-    // The row stays in the first cache, and rebuilding s from it spares a rounding to bf16.
-    const auto sum = [=](Lanes at) {
-      const V branch = at.of(x) * at.of(factors);
-      return residual != nullptr ? branch + at.of(residual) : branch;
+  [[gnu::flatten]] void normalize(Index first, Index count) {
+    const Index columns = a_.x.columns;
+    const auto mean_of = [columns](const auto& term) {
+      return sum_along<T>(columns, term) / static_cast<Real>(columns);
     };
-
-    const Real mean = sum_along<T>(columns, sum) / static_cast<Real>(columns);
-    const Real variance = sum_along<T>(columns,
-                                       [&](Lanes at) {
-                                         const V centred = at.within(sum(at) - V(mean));
-                                         return centred * centred;
-                                       }) /
-                          static_cast<Real>(columns);
-    const Real scale = 1 / std::sqrt(variance + static_cast<Real>(a.epsilon));
-
-    const bool keep = static_cast<bool>(a.statistics);
-    for_lanes<T>(columns, [=](Lanes at) {
-      const V s = sum(at);
-      if (keep) at.put(x, s);
-      at.put(y, (s - V(mean)) * V(scale) * at.of(gain) + at.of(shift));
-    });
-    if (keep) {
-      a.statistics.row<Real>(row)[0] = mean;
-      a.statistics.row<Real>(row)[1] = scale;
+    std::array<Real, at_once> means{};
+    std::array<Real, at_once> scales{};
+    for (Index i = 0; i < count; ++i) {
+      const T* residual = a_.residual ? a_.residual.row<T>(first + i) : nullptr;
+      means[i] = mean_of(
+          [=, x = a_.x.row<T>(first + i), factors = mask_.factors(first + i), s = sums_[i]](Lanes at) {
+            const V branch = at.of(x) * at.of(factors);
+            const V sum = residual != nullptr ? branch + at.of(residual) : branch;
+            at.put(s, sum);
+            return sum;
+          });
     }
-  });
+    for (Index i = 0; i < count; ++i) {
+      const Real variance = mean_of([s = sums_[i], mean = V(means[i])](Lanes at) {
+        const V centred = at.within(at.of(s) - mean);
+        return centred * centred;
+      });
+      scales[i] = 1 / std::sqrt(variance + static_cast<Real>(a_.epsilon));
+    }
+    const Real* gain = a_.gain.row<Real>(0);
+    const Real* shift = a_.shift.row<Real>(0);
+    for (Index i = 0; i < count; ++i) {
+      T* kept = a_.statistics ? a_.x.row<T>(first + i) : nullptr;
+      for_lanes<T>(columns, [=, s = sums_[i], y = a_.y.row<T>(first + i), mean = V(means[i]),
+                             scale = V(scales[i])](Lanes at) {
+        if (kept != nullptr) at.put(kept, at.of(s));
+        at.put(y, (at.of(s) - mean) * scale * at.of(gain) + at.of(shift));
+      });
+      if (kept == nullptr) continue;
+      a_.statistics.row<Real>(first + i)[0] = means[i];
+      a_.statistics.row<Real>(first + i)[1] = scales[i];
+    }
+  }
+
+  NormArguments a_;
+  RowMask<Real> mask_;
+  Scratch<Real> sums_;
+};
+
+template <class T>
+void norm(int threads, const NormArguments& a) {
+  require_shape("norm", a.y, a.x.rows, a.x.columns);
+  require_shape("norm", a.gain, 1, a.x.columns);
+  run_workers(threads, divide_up(a.x.rows, rows_per_task), [&] { return NormWorker<T>(a); });
 }
 
 template <class T>
@@ -17977,6 +18048,7 @@ class PackedBatch {
 
 #include <algorithm>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -17995,16 +18067,22 @@ class Runner {
   /// Receives one Logits for each sequence, each copy of a question, or each set of fused windows.
   using Reader = std::function<void(std::span<const Logits>)>;
 
-  /// `before_pass` may throw, to stop long work soon. More `lanes` than 1 are for packed weights.
+  /// One for whole batches, and then one for each lane.
+  using Arenas = std::vector<nn::Arena>;
+
+  /// `before_pass` may throw, to stop long work soon. More `lanes` than 1 are for packed weights. `arenas`
+  /// may be those of an earlier runner on the device.
   Runner(const Device& device, const nn::Model& model, std::span<const nn::ParameterViews> parameters,
-         MicroBatching batching, std::function<void()> before_pass = {}, int lanes = 1)
+         MicroBatching batching, std::function<void()> before_pass = {}, int lanes = 1,
+         std::shared_ptr<Arenas> arenas = std::make_shared<Arenas>())
       : device_(&device),
         model_(&model),
         parameters_(parameters),
         batching_(batching),
         before_pass_(std::move(before_pass)),
-        arena_(device),
-        lane_arenas_(lanes, arena_) {}
+        arenas_(std::move(arenas)) {
+    arenas_->resize(1 + lanes, nn::Arena(device));
+  }
 
   Index token_budget() const { return batching_.token_budget; }
 
@@ -18072,7 +18150,7 @@ class Runner {
     Index first = 0;
     for (const Part sequences : parts) {
       if (before_pass_) before_pass_();
-      Loaded part(*this, arena_, sequences, PackedBatch::For::encoder, backward, noise);
+      Loaded part(*this, arenas_->front(), sequences, PackedBatch::For::encoder, backward, noise);
       const Tensor states = model_->encode(part.pass, part.cache).values;
       use(part, states, all.row_range(first, states.rows));
       first += states.rows;
@@ -18081,7 +18159,7 @@ class Runner {
 
   /// Not if that would leave a lane empty, or let the lanes together hold far more than the budget.
   bool suits_lanes(Part sequences) const {
-    const Index lanes = std::ssize(lane_arenas_);
+    const Index lanes = std::ssize(*arenas_) - 1;
     const auto fits = [&](const Sequence& one) { return std::ssize(one.ids) * lanes <= 2 * token_budget(); };
     return lanes > 1 && std::ranges::all_of(sequences, fits) &&
            std::ssize(split(sequences, lane_tokens)) >= lanes;
@@ -18100,7 +18178,7 @@ class Runner {
         first += places.back().rows;
       }
       device_->side_by_side(pieces.size(), [&](std::size_t i, int lane) {
-        Loaded piece(*this, lane_arenas_[lane], pieces[i], PackedBatch::For::encoder, false, {});
+        Loaded piece(*this, (*arenas_)[1 + lane], pieces[i], PackedBatch::For::encoder, false, {});
         device_->copy(model_->encode(piece.pass, piece.cache).values, places[i]);
       });
     }
@@ -18111,7 +18189,7 @@ class Runner {
     const bool in_lanes = !noise && differentiate == nullptr && suits_lanes(sequences);
     const bool at_once = parts.size() == 1 && !in_lanes;
     if (at_once && before_pass_) before_pass_();
-    Loaded whole(*this, arena_, sequences, at_once ? PackedBatch::For::both : PackedBatch::For::top,
+    Loaded whole(*this, arenas_->front(), sequences, at_once ? PackedBatch::For::both : PackedBatch::For::top,
                  differentiate != nullptr, noise);
     nn::Pass& pass = whole.pass;
 
@@ -18155,8 +18233,7 @@ class Runner {
   std::span<const nn::ParameterViews> parameters_;
   MicroBatching batching_;
   std::function<void()> before_pass_;
-  nn::Arena arena_;
-  std::vector<nn::Arena> lane_arenas_;
+  std::shared_ptr<Arenas> arenas_;
 };
 
 }  // namespace legere
@@ -18521,7 +18598,9 @@ class Network {
             packed().views(),
             {device_->info().token_budget},
             std::move(before_pass),
-            device_->info().lanes};
+            device_->info().lanes,
+            // A GPU has a pool of its own, from which training could use the memory.
+            device_->info().on_host ? packed_->arenas.borrow() : std::make_shared<Runner::Arenas>()};
   }
 
   /// For training; it must not outlive the network.
@@ -18554,6 +18633,7 @@ class Network {
   struct Packed {
     std::mutex mutex;
     std::optional<nn::PackedParameters> parameters;
+    Spares<Runner::Arenas> arenas;
   };
 
   static nn::Architecture describe(const Checkpoint& checkpoint, const AnyEncoder& encoder) {

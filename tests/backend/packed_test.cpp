@@ -95,14 +95,19 @@ TEST_CASE("integer products are exact on every kernel, at the quantizer's extrem
     for (const Index columns : {64, 384, 1024}) {
       const Index words = cpu::words_for(columns);
       const cpu::Tiling tiling = kernel->tiling();
-      const cpu::ChannelFactors ones{std::vector(columns, 1.0F), std::vector(columns, 1.0F)};
+      const cpu::ChannelFactors ones{cpu::AlignedVector<float>(columns, 1),
+                                     cpu::AlignedVector<float>(columns, 1)};
       cpu::Quantizer quantizer(ones);
       cpu::Scratch<std::uint32_t> a(kernel->padded_rows(rows + 1), words);
       cpu::Scratch<std::uint32_t> w(tiling.strip_width, words);
       std::fill_n(a[0], a.view().size(), cpu::zero_activations);
-      for (Index i = 0; i < rows; ++i) quantizer.activations(extreme_row(i, columns).data(), a[i]);
-      for (Index i = 0; i < tiling.strip_width; ++i) quantizer.weights(extreme_row(i, columns).data(), w[i]);
-      const OwnedTensor strip = cpu::new_strips(*kernel, 1, words);
+      for (Index i = 0; i < tiling.strip_width; ++i) {
+        const std::vector<float> row = extreme_row(i, columns);
+        float scale = 0;
+        if (i < rows) quantizer.activations(host_tensor(row), a.view().row_range(i, 1), &scale);
+        quantizer.weights(host_tensor(row), w.view().row_range(i, 1), &scale);
+      }
+      const OwnedTensor strip = cpu::strips_for(*kernel, 1, words, SpareMatrices(cpu::allocate));
       kernel->pack_strip(w.view(), strip.view);
       cpu::Scratch<std::int32_t> sums(a.view().rows, tiling.strip_width);
       kernel->multiply(a.view().row_range(0, rows + 1), strip.view, sums.view(), {});

@@ -3,11 +3,11 @@
 
 #include <algorithm>
 #include <functional>
-#include <mutex>
 #include <span>
 #include <vector>
 
 #include "legere/core/device.hpp"
+#include "legere/core/spares.hpp"
 #include "legere/nn/parameter_table.hpp"
 
 namespace legere::nn {
@@ -33,42 +33,13 @@ inline void upload_parameter(const Device& device, const ValueSource& source, Pa
   }
 }
 
-/// Memory for matrices on their way to being packed. The system clears each fresh page, which takes longer
-/// than the packing, so each thread's buffer serves again.
-class StagingBuffers {
- public:
-  /// Calls `pack` with room for `matrix`. A device that multiplies by the matrix as it is keeps the buffer.
-  template <class Pack>
-  Operand with_room(const Device& device, const Parameter& matrix, const Pack& pack) {
-    OwnedTensor buffer = take(matrix.size());
-    if (!buffer.storage) buffer = device.new_tensor(device.info().master_type, 1, matrix.size());
-    const Tensor room = buffer.view.column_range(0, matrix.size()).reshaped(matrix.rows, matrix.columns);
-    Operand operand = pack(OwnedTensor{room, buffer.storage});
-    const std::scoped_lock lock(mutex_);
-    if (buffer.storage.use_count() == 1) spare_.push_back(std::move(buffer));
-    return operand;
-  }
-
- private:
-  /// One that is too small is let go.
-  OwnedTensor take(Index size) {
-    const std::scoped_lock lock(mutex_);
-    if (spare_.empty()) return {};
-    OwnedTensor buffer = std::move(spare_.back());
-    spare_.pop_back();
-    return buffer.view.size() >= size ? buffer : OwnedTensor{};
-  }
-
-  std::mutex mutex_;
-  std::vector<OwnedTensor> spare_;
-};
-
 /// Immutable, and holding each matrix only in the form that the device multiplies by.
 class PackedParameters {
  public:
   PackedParameters(const Device& device, const ParameterTable& table, const ValueSource& source)
       : views_(table.size()), storage_(table.size()) {
-    StagingBuffers staging;
+    // A device that multiplies by a matrix as it is keeps the buffer.
+    const SpareMatrices staging([&](Index bytes) { return device.allocate(bytes); });
     device.for_each_load(table.size(), [&](ParameterId id) {
       const Parameter& parameter = table[id];
       const auto load = [&](const OwnedTensor& value) {
@@ -80,7 +51,8 @@ class PackedParameters {
         return delicate ? device.pack_unquantized(value) : device.pack(value);
       };
       if (parameter.role == Role::matrix) {
-        views_[id].operand = staging.with_room(device, parameter, load);
+        views_[id].operand =
+            load(staging.borrow(device.info().master_type, parameter.rows, parameter.columns));
         return;
       }
       const bool narrow = device.info().quantized && parameter.role == Role::table;

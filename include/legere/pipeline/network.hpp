@@ -73,7 +73,9 @@ class Network {
             packed().views(),
             {device_->info().token_budget},
             std::move(before_pass),
-            device_->info().lanes};
+            device_->info().lanes,
+            // A GPU has a pool of its own, from which training could use the memory.
+            device_->info().on_host ? packed_->arenas.borrow() : std::make_shared<Runner::Arenas>()};
   }
 
   /// For training; it must not outlive the network.
@@ -106,6 +108,7 @@ class Network {
   struct Packed {
     std::mutex mutex;
     std::optional<nn::PackedParameters> parameters;
+    Spares<Runner::Arenas> arenas;
   };
 
   static nn::Architecture describe(const Checkpoint& checkpoint, const AnyEncoder& encoder) {

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -33,16 +34,22 @@ class Runner {
   /// Receives one Logits for each sequence, each copy of a question, or each set of fused windows.
   using Reader = std::function<void(std::span<const Logits>)>;
 
-  /// `before_pass` may throw, to stop long work soon. More `lanes` than 1 are for packed weights.
+  /// One for whole batches, and then one for each lane.
+  using Arenas = std::vector<nn::Arena>;
+
+  /// `before_pass` may throw, to stop long work soon. More `lanes` than 1 are for packed weights. `arenas`
+  /// may be those of an earlier runner on the device.
   Runner(const Device& device, const nn::Model& model, std::span<const nn::ParameterViews> parameters,
-         MicroBatching batching, std::function<void()> before_pass = {}, int lanes = 1)
+         MicroBatching batching, std::function<void()> before_pass = {}, int lanes = 1,
+         std::shared_ptr<Arenas> arenas = std::make_shared<Arenas>())
       : device_(&device),
         model_(&model),
         parameters_(parameters),
         batching_(batching),
         before_pass_(std::move(before_pass)),
-        arena_(device),
-        lane_arenas_(lanes, arena_) {}
+        arenas_(std::move(arenas)) {
+    arenas_->resize(1 + lanes, nn::Arena(device));
+  }
 
   Index token_budget() const { return batching_.token_budget; }
 
@@ -110,7 +117,7 @@ class Runner {
     Index first = 0;
     for (const Part sequences : parts) {
       if (before_pass_) before_pass_();
-      Loaded part(*this, arena_, sequences, PackedBatch::For::encoder, backward, noise);
+      Loaded part(*this, arenas_->front(), sequences, PackedBatch::For::encoder, backward, noise);
       const Tensor states = model_->encode(part.pass, part.cache).values;
       use(part, states, all.row_range(first, states.rows));
       first += states.rows;
@@ -119,7 +126,7 @@ class Runner {
 
   /// Not if that would leave a lane empty, or let the lanes together hold far more than the budget.
   bool suits_lanes(Part sequences) const {
-    const Index lanes = std::ssize(lane_arenas_);
+    const Index lanes = std::ssize(*arenas_) - 1;
     const auto fits = [&](const Sequence& one) { return std::ssize(one.ids) * lanes <= 2 * token_budget(); };
     return lanes > 1 && std::ranges::all_of(sequences, fits) &&
            std::ssize(split(sequences, lane_tokens)) >= lanes;
@@ -138,7 +145,7 @@ class Runner {
         first += places.back().rows;
       }
       device_->side_by_side(pieces.size(), [&](std::size_t i, int lane) {
-        Loaded piece(*this, lane_arenas_[lane], pieces[i], PackedBatch::For::encoder, false, {});
+        Loaded piece(*this, (*arenas_)[1 + lane], pieces[i], PackedBatch::For::encoder, false, {});
         device_->copy(model_->encode(piece.pass, piece.cache).values, places[i]);
       });
     }
@@ -149,7 +156,7 @@ class Runner {
     const bool in_lanes = !noise && differentiate == nullptr && suits_lanes(sequences);
     const bool at_once = parts.size() == 1 && !in_lanes;
     if (at_once && before_pass_) before_pass_();
-    Loaded whole(*this, arena_, sequences, at_once ? PackedBatch::For::both : PackedBatch::For::top,
+    Loaded whole(*this, arenas_->front(), sequences, at_once ? PackedBatch::For::both : PackedBatch::For::top,
                  differentiate != nullptr, noise);
     nn::Pass& pass = whole.pass;
 
@@ -193,8 +200,7 @@ class Runner {
   std::span<const nn::ParameterViews> parameters_;
   MicroBatching batching_;
   std::function<void()> before_pass_;
-  nn::Arena arena_;
-  std::vector<nn::Arena> lane_arenas_;
+  std::shared_ptr<Arenas> arenas_;
 };
 
 }  // namespace legere

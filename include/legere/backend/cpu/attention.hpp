@@ -152,8 +152,8 @@ class AttentionWorker {
   Index head_ = 0, first_key_ = 0, key_count_ = 0, first_query_ = 0, query_count_ = 0, width_ = 0;
 
  private:
-  std::array<std::uint32_t, block> query_keys_{};
-  PerQuery factors_{};
+  alignas(64) std::array<std::uint32_t, block> query_keys_{};
+  alignas(64) PerQuery factors_{};
 };
 
 template <class T, class Factor>

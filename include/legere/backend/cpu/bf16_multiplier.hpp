@@ -24,7 +24,7 @@ class Bf16Multiplier final : public Multiplier {
 
   Operand pack(const OwnedTensor& weight) const override {
     const Tensor& w = weight.view;
-    const auto strips = std::make_shared<const OwnedTensor>(strips_of_rows(w));
+    const auto strips = std::make_shared<const OwnedTensor>(strips_of_rows(w, SpareMatrices(allocate)));
     return {.matrix = {strips->view.data, DType::bf16, w.rows, w.columns, w.columns}, .packing = strips};
   }
 
@@ -35,7 +35,7 @@ class Bf16Multiplier final : public Multiplier {
     if (p.c.size() == 0) return;
     if (p.b_packing != nullptr)
       return multiply(p, p.left(), static_cast<const OwnedTensor*>(p.b_packing)->view);
-    if (p.transpose_b) return multiply(p, p.left(), strips_of_rows(p.b).view);
+    if (p.transpose_b) return multiply(p, p.left(), strips_of_rows(p.b, right_sides_).view);
     // The gradient of an input is in bf16, and would be rounded after each part.
     for_parts(p, p.transpose_a ? 2048 : p.depth(),
               [&](const Product& part) { multiply(part, part.left(), strips_of_columns(part.b).view); });
@@ -47,20 +47,20 @@ class Bf16Multiplier final : public Multiplier {
   static Index words_for(Index length) { return round_up(divide_up(length, 2), word_multiple); }
 
   /// `count` rows of words, with zeros beyond the matrix. They are the matrix itself where it can serve.
-  static OwnedTensor words_of_rows(Tensor matrix, Index count) {
+  OwnedTensor words_of_rows(Tensor matrix, Index count) const {
     const Index words = words_for(matrix.columns);
     const bool whole = count == matrix.rows && matrix.columns == 2 * words;
     OwnedTensor pairs{matrix};
     if (!whole || matrix.type != DType::bf16 || matrix.stride != matrix.columns) {
-      pairs = new_matrix(DType::bf16, count, 2 * words);
+      pairs = left_sides_.borrow(DType::bf16, count, 2 * words);
       zero(matrix.columns < 2 * words ? pairs.view : pairs.view.row_range(matrix.rows, count - matrix.rows));
       copy(matrix, pairs.view.row_range(0, matrix.rows).column_range(0, matrix.columns));
     }
     return {{pairs.view.data, DType::int32, count, words, words}, pairs.storage};
   }
 
-  OwnedTensor strips_of_rows(Tensor b) const {
-    OwnedTensor strips = new_strips(*kernel_, b.rows, words_for(b.columns));
+  OwnedTensor strips_of_rows(Tensor b, const SpareMatrices& room) const {
+    OwnedTensor strips = strips_for(*kernel_, b.rows, words_for(b.columns), room);
     for_chunks(threads_, b.rows, strip_width_, [&](Index first, Index count) {
       kernel_->pack_strip(words_of_rows(b.row_range(first, count), strip_width_).view,
                           strips.view.row_range(first / strip_width_, 1));
@@ -98,7 +98,7 @@ class Bf16Multiplier final : public Multiplier {
   OwnedTensor strips_of_columns(Tensor b) const {
     constexpr Index width = StripKernel::panel_columns;
     const Index words = words_for(b.rows);
-    OwnedTensor strips = new_strips(*kernel_, b.columns, words);
+    OwnedTensor strips = strips_for(*kernel_, b.columns, words, right_sides_);
     auto* const panels = strips.view.row<std::uint32_t>(0);
     for_squares(b, strips.view.rows * strip_width_, [=](Index word, Index left, const auto& read) {
       std::uint32_t* to = panels + (left / width * words + word) * width + left % width;
@@ -109,7 +109,7 @@ class Bf16Multiplier final : public Multiplier {
 
   OwnedTensor words_of_columns(Tensor a) const {
     OwnedTensor lines =
-        new_matrix(DType::int32, round_up(kernel_->padded_rows(a.columns), side), words_for(a.rows));
+        left_sides_.borrow(DType::int32, round_up(kernel_->padded_rows(a.columns), side), words_for(a.rows));
     for_squares(a, lines.view.rows, [to = lines.view](Index word, Index left, const auto& read) {
       transpose_words(read, to.row<std::uint32_t>(left) + word, to.stride);
     });
@@ -130,6 +130,7 @@ class Bf16Multiplier final : public Multiplier {
   int threads_;
   std::unique_ptr<const StripKernel> kernel_;
   Index strip_width_;
+  SpareMatrices left_sides_{allocate}, right_sides_{allocate};
 };
 
 }  // namespace legere::cpu

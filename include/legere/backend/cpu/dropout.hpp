@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 
 #include "legere/backend/cpu/simd.hpp"
 #include "legere/backend/cpu/threads.hpp"
@@ -44,8 +43,8 @@ class RowMask {
 
  private:
   DropoutMask mask_;
-  std::vector<std::uint32_t> column_keys_;
-  std::vector<Real> factors_;
+  AlignedVector<std::uint32_t> column_keys_;
+  AlignedVector<Real> factors_;
 };
 
 /// Calls `body(row, factors)` for each row of x, in the chunks of `for_rows`.

@@ -27,8 +27,8 @@ class Int8Multiplier final : public Multiplier {
 
   Operand pack(const OwnedTensor& weight) const override {
     const Tensor& w = weight.view;
-    const auto packing =
-        std::make_shared<const Packing>(packed({w}, ChannelFactors::balancing(column_squares(w))));
+    const auto packing = std::make_shared<const Packing>(
+        packed({w}, ChannelFactors::balancing(column_squares(w)), SpareMatrices(allocate)));
     return {.matrix = {packing->strips.view.data, DType::int32, w.rows, w.columns, w.columns},
             .packing = packing,
             .quantized = true};
@@ -43,11 +43,12 @@ class Int8Multiplier final : public Multiplier {
     p.check_shapes();
     if (p.c.size() == 0) return;
     if (p.b_packing != nullptr) return multiply(p, *static_cast<const Packing*>(p.b_packing));
-    if (p.transpose_b) return multiply(p, packed(p.right(), ChannelFactors::balancing(column_squares(p.b))));
+    if (p.transpose_b)
+      return multiply(p, packed(p.right(), ChannelFactors::balancing(column_squares(p.b)), right_sides_));
     // Gradients gain nothing from balancing. A long sum goes in parts, which fit the cache and have finer
     // scales.
     for_parts(p, 2048, [&](const Product& part) {
-      multiply(part, packed(part.right(), ChannelFactors::signs(part.depth())));
+      multiply(part, packed(part.right(), ChannelFactors::signs(part.depth()), right_sides_));
     });
   }
 
@@ -56,14 +57,14 @@ class Int8Multiplier final : public Multiplier {
   struct Packing {
     ChannelFactors factors;
     OwnedTensor strips;
-    std::vector<float> scales{};
-    std::vector<std::int32_t> excess{};  ///< The kernel's sums where every activation is zero.
+    AlignedVector<float> scales{};
+    AlignedVector<std::int32_t> excess{};  ///< The kernel's sums where every activation is zero.
   };
 
-  Packing packed(const Lines& b, ChannelFactors factors) const {
+  Packing packed(const Lines& b, ChannelFactors factors, const SpareMatrices& room) const {
     const Index words = words_for(b.length());
     const Index width = tiling_.strip_width;
-    Packing packing{std::move(factors), new_strips(*kernel_, b.count(), words)};
+    Packing packing{std::move(factors), strips_for(*kernel_, b.count(), words, room)};
     const Tensor strips = packing.strips.view;
     packing.scales.resize(strips.rows * width);
     packing.excess.resize(strips.rows * width);
@@ -75,8 +76,9 @@ class Int8Multiplier final : public Multiplier {
               sums = Scratch<std::int32_t>(zeros.view().rows, width)](Index strip) mutable {
         const Index count = std::min(width, b.count() - strip * width);
         if (count < width) zero(integers.view());
-        reader.read(strip * width, count, [&](Index line, const float* values) {
-          packing.scales[line] = quantizer.weights(values, integers[line % width]);
+        reader.read(strip * width, count, [&](Index line, Tensor values) {
+          quantizer.weights(values, integers.view().row_range(line % width, values.rows),
+                            &packing.scales[line]);
         });
         kernel_->pack_strip(integers.view(), strips.row_range(strip, 1));
         kernel_->multiply(zeros.view().row_range(0, 1), strips.row_range(strip, 1), sums.view(), {});
@@ -89,20 +91,20 @@ class Int8Multiplier final : public Multiplier {
   void multiply(const Product& p, const Packing& b) const {
     const Lines a = p.left();
     const Index padding = kernel_->padded_rows(a.count()) - a.count();
-    Scratch<std::uint32_t> integers(a.count() + padding, words_for(a.length()));
-    zero(integers.view().row_range(a.count(), padding));
+    const OwnedTensor integers = left_sides_.borrow(DType::int32, a.count() + padding, words_for(a.length()));
+    zero(integers.view.row_range(a.count(), padding));
     std::vector<float> scales(a.count());
     run_workers(threads_, divide_up(a.count(), rows_per_task), [&] {
       return [&, quantizer = Quantizer(b.factors), reader = LineReader(a)](Index task) mutable {
         const Index first = task * rows_per_task;
-        reader.read(first, std::min(rows_per_task, a.count() - first), [&](Index line, const float* values) {
-          scales[line] = quantizer.activations(values, integers[line]);
+        reader.read(first, std::min(rows_per_task, a.count() - first), [&](Index line, Tensor values) {
+          quantizer.activations(values, integers.view.row_range(line, values.rows), &scales[line]);
         });
       };
     });
 
     multiply_by_strips(
-        threads_, *kernel_, integers.view(), b.strips.view, p.c, [&](const Tile& tile, Tensor sums) {
+        threads_, *kernel_, integers.view, b.strips.view, p.c, [&](const Tile& tile, Tensor sums) {
           finish_tile<float, QuickMath>(
               p, tile,
               [sums = sums.row<std::int32_t>(0), stride = sums.stride, of_rows = &scales[tile.top],
@@ -134,6 +136,7 @@ class Int8Multiplier final : public Multiplier {
   std::unique_ptr<const StripKernel> kernel_;
   Tiling tiling_;
   PanelMultiplier in_fp32_;
+  SpareMatrices left_sides_{allocate}, right_sides_{allocate};
 };
 
 }  // namespace legere::cpu

@@ -22,31 +22,26 @@ struct Lines {
   }
 };
 
-/// Gives lines as fp32 without gaps. Each thread needs its own.
+/// Gives lines of fp32 as rows. Each thread needs its own.
 class LineReader {
  public:
   /// The padding keeps the copies' rows from sharing their places in the cache.
   explicit LineReader(const Lines& lines)
-      : lines_(lines), copies_(lines.are_columns ? at_once : 1, round_up(lines.length(), 32) + 16) {}
+      : lines_(lines), copies_(lines.are_columns ? at_once : 0, round_up(lines.length(), 32) + 16) {}
 
-  /// Calls `body(line, values)` on `count` lines from `first` on.
+  /// Calls `body(first line, a row for each of some lines)` on `count` lines from `first` on.
   template <class Body>
   void read(Index first, Index count, const Body& body) {
-    for (Index line = first; line < first + count; ++line) {
-      const Index place = (line - first) % at_once;
-      if (lines_.are_columns && place == 0) copy_columns(line, std::min(at_once, first + count - line));
-      body(line, lines_.are_columns ? copies_[place] : row(line));
+    if (!lines_.are_columns) return body(first, lines_.matrix.row_range(first, count));
+    for (Index line = first; line < first + count; line += at_once) {
+      const Index taken = std::min(at_once, first + count - line);
+      copy_columns(line, taken);
+      body(line, copies_.view().row_range(0, taken).column_range(0, lines_.length()));
     }
   }
 
  private:
-  static constexpr Index at_once = 16;  ///< A cache line of each row.
-
-  const float* row(Index index) {
-    if (lines_.matrix.type == DType::fp32) return lines_.matrix.row<float>(index);
-    copy(lines_.matrix.row_range(index, 1), copies_.view().column_range(0, lines_.length()));
-    return copies_[0];
-  }
+  static constexpr Index at_once = 32;  ///< Two cache lines of each row.
 
   void copy_columns(Index first, Index count) {
     constexpr Index step = lanes<float>;

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <utility>
 
 #include "legere/backend/cpu/simd.hpp"
 #include "legere/core/tensor.hpp"
@@ -23,12 +22,6 @@ inline Buffer allocate(Index bytes) {
   if (alignment == huge_page) madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
   return {memory, [](void* owned) { std::free(owned); }};
-}
-
-/// Uninitialised.
-inline OwnedTensor new_matrix(DType type, Index rows, Index columns) {
-  Buffer storage = allocate(rows * columns * size_of(type));
-  return {{storage.get(), type, rows, columns, columns}, std::move(storage)};
 }
 
 /// Starts to bring a few rows into the cache, where their stride would keep the processor from doing so

@@ -23,7 +23,6 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
 #include <limits>
 #include <vector>
 
@@ -48,8 +47,8 @@ constexpr Index rotation_size(Index columns) {
 
 /// The factors by which each input channel is multiplied before the rotation.
 struct ChannelFactors {
-  std::vector<float> of_activations{};  ///< d
-  std::vector<float> of_weights{};      ///< 1 / (d n)
+  AlignedVector<float> of_activations{};  ///< d
+  AlignedVector<float> of_weights{};      ///< 1 / (d n)
 
   /// `squares` are the sums of each input channel's squared weights.
   static ChannelFactors balancing(const std::vector<float>& squares) {
@@ -83,22 +82,31 @@ class Quantizer {
   explicit Quantizer(const ChannelFactors& factors)
       : factors_(&factors),
         columns_(std::ssize(factors.of_weights)),
-        rotated_(1, round_up(columns_, run_length)) {}
+        rotated_(std::clamp<Index>(2048 / columns_, 1, 8), round_up(columns_, run_length)) {}
 
-  /// These two fill `words_for(columns)` words, and return the scale: NaN if the row is not finite.
-  float activations(const float* row, std::uint32_t* words) {
-    rotate(row, factors_->of_activations.data());
-    return round(scale<false>(), 0, words);
-  }
-  float weights(const float* row, std::uint32_t* words) {
-    rotate(row, factors_->of_weights.data());
-    return round(scale<true>(), zero_activations, words);
-  }
+  /// These two give each row `words_for(columns)` words and a scale, which is NaN if the row is not finite.
+  void activations(Tensor rows, Tensor words, float* scales) { quantize<false>(rows, words, scales); }
+  void weights(Tensor rows, Tensor words, float* scales) { quantize<true>(rows, words, scales); }
 
  private:
   using V = Vector<float>;
   static constexpr Index width = lanes<float>;
   static constexpr Index quarter = words_per_run;
+
+  /// A scale ends a long chain of steps, so short rows go through each stage a few at a time.
+  template <bool Weights>
+  void quantize(Tensor rows, Tensor words, float* scales) {
+    const float* factors = (Weights ? factors_->of_weights : factors_->of_activations).data();
+    const Index at_once = rotated_.view().rows;
+    for (Index first = 0; first < rows.rows; first += at_once) {
+      const Index count = std::min(at_once, rows.rows - first);
+      for (Index i = 0; i < count; ++i) rotate(rows.row<float>(first + i), factors, rotated_[i]);
+      for (Index i = 0; i < count; ++i) scales[first + i] = scale<Weights>(rotated_[i]);
+      for (Index i = 0; i < count; ++i)
+        round(rotated_[i], scales[first + i], Weights ? zero_activations : 0,
+              words.row<std::uint32_t>(first + i));
+    }
+  }
 
   /// The transform across `Count` vectors, which lie `step` apart in `out`. All stay in registers.
   template <int Count, class Read>
@@ -130,16 +138,15 @@ class Quantizer {
 
   /// The last stages of the transform, across each `Runs` runs.
   template <int Runs>
-  void join_runs() {
-    float* const end = rotated_[0] + rotated_.stride();
-    for (float* block = rotated_[0]; block < end; block += Runs * run_length) {
+  void join_runs(float* row) const {
+    float* const end = row + rotated_.stride();
+    for (float* block = row; block < end; block += Runs * run_length) {
       for (float* at = block; at < block + run_length; at += width)
         butterflies<Runs>([=](Index i) { return load_vector(at + i * run_length); }, at, run_length);
     }
   }
 
-  [[gnu::flatten]] void rotate(const float* row, const float* factors) {
-    float* out = rotated_[0];
+  [[gnu::flatten]] void rotate(const float* row, const float* factors, float* out) const {
     const Index whole = columns_ - columns_ % run_length;
     for (Index first = 0; first < whole; first += run_length)
       rotate_run(row + first, factors + first, out + first);
@@ -149,17 +156,17 @@ class Quantizer {
       std::copy(factors + whole, factors + columns_, padded.begin() + run_length);
       rotate_run(padded.data(), padded.data() + run_length, out + whole);
     }
-    if (rotation_size(columns_) == 2 * run_length) join_runs<2>();
-    if (rotation_size(columns_) == 4 * run_length) join_runs<4>();
+    if (rotation_size(columns_) == 2 * run_length) join_runs<2>(out);
+    if (rotation_size(columns_) == 4 * run_length) join_runs<4>(out);
   }
 
   /// The least scale that keeps the bounds. Rounding adds up to sqrt(32) / 2 to a length, and 1 to a pair.
   template <bool BoundsPairs>
-  [[gnu::flatten]] float scale() {
+  [[gnu::flatten]] float scale(const float* row) const {
     V largest(0);  // All three are of squares.
     V longest(0);
     V total(0);
-    const float* const end = rotated_[0] + rotated_.stride();
+    const float* const end = row + rotated_.stride();
     const auto squares_of = [&](const float* half) {
       V squares(0);
       V own_largest(0);
@@ -176,7 +183,7 @@ class Quantizer {
       largest = xsimd::max(largest, own_largest);
       return squares;
     };
-    for (const float* run = rotated_[0]; run < end; run += run_length) {
+    for (const float* run = row; run < end; run += run_length) {
       // The two halves go into the even and the odd lanes of one vector, and are summed together.
       using Neighbours = LanePairs<1, width>;
       const V lower = squares_of(run);
@@ -196,22 +203,21 @@ class Quantizer {
                                                       : std::numeric_limits<float>::quiet_NaN();
   }
 
-  [[gnu::flatten]] float round(float scale, std::uint32_t flipped_bits, std::uint32_t* words) {
+  [[gnu::flatten]] void round(const float* row, float scale, std::uint32_t flipped_bits,
+                              std::uint32_t* words) const {
     const V inverse(1 / scale);
     const V rounder(0x1p23F + 128);  // Adding it leaves the integer, plus 128, in the lowest byte.
-    const float* const end = rotated_[0] + rotated_.stride();
-    for (const float* run = rotated_[0]; run < end; run += run_length, words += words_per_run) {
+    const float* const end = row + rotated_.stride();
+    for (const float* run = row; run < end; run += run_length, words += words_per_run) {
 #pragma GCC unroll 4
       for (Index i = 0; i < quarter; i += width) {
         const auto byte = [&](Index j) {
           return std::bit_cast<Words>(xsimd::fma(load_vector(run + j * quarter + i), inverse, rounder));
         };
-        const Words packed =
-            ((byte(0) & 0xFFU) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24) ^ flipped_bits;
-        std::memcpy(words + i, &packed, sizeof packed);
+        store_bits(words + i,
+                   ((byte(0) & 0xFFU) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24) ^ flipped_bits);
       }
     }
-    return scale;
   }
 
   const ChannelFactors* factors_;

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <type_traits>
 #include <utility>
+#include <vector>
 #include <xsimd/xsimd.hpp>
 
 #include "legere/core/tensor.hpp"
@@ -24,6 +25,10 @@ using Vector = xsimd::batch<RealOf<T>>;
 
 template <class T>
 inline constexpr Index lanes = Vector<T>::size;
+
+/// A load that straddles two cache lines costs twice.
+template <class T>
+using AlignedVector = std::vector<T, xsimd::aligned_allocator<T, 64>>;
 
 template <class To, class From>
 To convert(From value) {

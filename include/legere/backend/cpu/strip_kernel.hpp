@@ -10,6 +10,7 @@
 #include "legere/backend/cpu/shuffle.hpp"
 #include "legere/backend/cpu/small_product.hpp"
 #include "legere/backend/cpu/tiles.hpp"
+#include "legere/core/spares.hpp"
 
 namespace legere::cpu {
 
@@ -78,8 +79,9 @@ class PanelKernel final : public StripKernel {
 };
 
 /// A row for each strip of a right side with so many lines.
-inline OwnedTensor new_strips(const StripKernel& kernel, Index lines, Index words) {
-  return new_matrix(DType::int32, divide_up(lines, kernel.tiling().strip_width), kernel.strip_words(words));
+inline OwnedTensor strips_for(const StripKernel& kernel, Index lines, Index words,
+                              const SpareMatrices& from) {
+  return from.borrow(DType::int32, divide_up(lines, kernel.tiling().strip_width), kernel.strip_words(words));
 }
 
 /// Calls `finish(tile, sums)` on the tiles of c, a few rows at a time. `a` has the kernel's padding.
