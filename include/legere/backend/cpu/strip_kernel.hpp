@@ -99,7 +99,11 @@ void multiply_by_strips(int threads, const StripKernel& kernel, Tensor a, Tensor
       next.advance();
       kernel.multiply(a.row_range(top, rows), strip, sums,
                       own.row_range(top + rows, std::min(step, end - top - rows)));
-      finish(Tile{top, rows, tile.strip, tile.left, tile.columns}, sums);
+      for (Index row = 0; row < rows; row += block_rows) {
+        const Index count = std::min<Index>(block_rows, rows - row);
+        if (rows > block_rows) prefetch(own.row_range(top + row + count, std::min(count, rows - row - count)));
+        finish(Tile{top + row, count, tile.strip, tile.left, tile.columns}, sums.row_range(row, count));
+      }
     }
   });
 }
