@@ -43,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", help="a checkpoint in place of the seeded ones")
     add("--task", choices=["cloze", "span"], default="cloze", help="of prediction")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("--turns", type=int, default=3)
+    add("--turns", type=int, default=5)
     add("--questions", type=int, help="default: a few seconds' worth on two cores")
     add("--words", type=int, help="cuts each passage to this many")
     add("--paragraphs", type=int, default=30, help="of the long input for peak memory")

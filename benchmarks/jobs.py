@@ -83,7 +83,10 @@ class Jobs:
             trials.append((setting.name, turn))
             if setting.needs_warming:
                 turn()
-        return min(trials, key=lambda trial: trial[1]()[0]) if len(trials) > 1 else trials[0]
+        if len(trials) == 1:
+            return trials[0]
+        times = by_turns(dict(trials), 2)  # On a shared machine, one slow moment could rule out the best.
+        return min(trials, key=lambda trial: times[trial[0]][0])
 
     def contest(
         self,

@@ -32,8 +32,7 @@ struct Info {
                         card.capability / 10, ".", card.capability % 10, ", ", card.memory >> 20, " MiB"));
     }
 #ifndef LEGERE_WITH_ONEDNN
-    row("note",
-        "built without oneDNN 3, so bf16 and int8 use only the instructions that the build's flags allow");
+    row("note", "built without oneDNN 3, so the CPU uses neither AMX nor AVX-VNNI");
 #endif
 #ifndef LEGERE_WITH_CURL
     row("note", "built without libcurl, so checkpoints cannot be downloaded");

@@ -12400,12 +12400,8 @@ struct Strided {
   }
 };
 
-/// Six rows of two vectors leave four of AVX2's sixteen registers for operands. AVX-512 has twice as many.
+/// Six rows of two vectors leave four of AVX2's sixteen registers for operands.
 inline constexpr int block_rows = 6;
-inline constexpr int block_vectors = lanes<float> == 16 ? 4 : 2;
-
-template <class Real>
-inline constexpr Index block_width = block_vectors * lanes<Real>;
 
 /// Covers the rows with blocks, and calls `body(height as a constant, first row)` on each.
 template <class Body>
@@ -12423,14 +12419,24 @@ void for_row_blocks(Index rows, const Body& body) {
 /// The arithmetic of a block: where its sums start, how they grow, and what they give to c.
 template <class Real>
 struct RealSums {
+  static constexpr Index width = lanes<Real>;
+  static constexpr int vectors = lanes<float> == 16 ? 4 : 2;  ///< Across a block. AVX-512 has 32 registers.
   using Element = Real;
   using Result = Real;
   using Sum = Vector<Real>;
 
-  static Sum start(const Real* c, bool add) { return add ? load_vector(c) : Sum(0); }
-  static Sum load(const Real* many) { return load_vector(many); }
-  static Sum spread(Real one) { return Sum(one); }
-  static Sum step(const Sum& sum, const Sum& a, const Sum& b) { return xsimd::fma(a, b, sum); }
+  /// Calls `body`, which uses these sums.
+  template <class Body>
+  [[gnu::always_inline]] static void run(Body body) {
+    body();
+  }
+
+  template <class Row>
+  static void load(Row& into, const void* many) {
+    into = load_bits<Row>(many);
+  }
+  static void start(Sum& sum, const Real* c, bool add) { sum = add ? load_vector(c) : Sum(0); }
+  static void step(Sum& sum, Real a, const Sum& b) { sum = xsimd::fma(Sum(a), b, sum); }
   static void finish(const Sum& sum, Real* c, bool /*add*/) { store_vector(c, sum); }
 };
 
@@ -12440,29 +12446,32 @@ template <int Rows, int Vectors, class Sums, class Element = typename Sums::Elem
 [[gnu::always_inline]] inline void multiply_block(Sums sums, Strided<Element> a, const Element* b,
                                                   Index b_stride, Result* c, Index c_stride, Index depth,
                                                   bool add) {
-  typename Sums::Sum block[Rows * Vectors];  // NOLINT(modernize-avoid-c-arrays)
-  const auto place = [=](int i) { return c + i / Vectors * c_stride + i % Vectors * lanes<Result>; };
+  Sums::run([=]() __attribute__((always_inline)) {
+    typename Sums::Sum block[Rows * Vectors];  // NOLINT(modernize-avoid-c-arrays)
+    const auto place = [=](int i) { return c + i / Vectors * c_stride + i % Vectors * Sums::width; };
 #pragma GCC unroll 24
-  for (int i = 0; i < Rows * Vectors; ++i) block[i] = sums.start(place(i), add);
-  const Element* column = a.data;
-  const auto step = [&]() __attribute__((always_inline)) {
-    decltype(sums.load(b)) row[Vectors];  // NOLINT(modernize-avoid-c-arrays)
+    for (int i = 0; i < Rows * Vectors; ++i) sums.start(block[i], place(i), add);
+    const Element* column = a.data;
+    const Element* line = b;
+    const auto step = [&]() __attribute__((always_inline)) {
+      typename Sums::Sum row[Vectors];  // NOLINT(modernize-avoid-c-arrays)
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) row[v] = sums.load(b + v * lanes<Result>);
+      for (int v = 0; v < Vectors; ++v) sums.load(row[v], line + v * Sums::width);
 #pragma GCC unroll 24
-    for (int i = 0; i < Rows * Vectors; ++i)
-      block[i] = sums.step(block[i], sums.spread(column[i / Vectors * a.row_step]), row[i % Vectors]);
-    column += a.column_step;
-    b += b_stride;
-  };
-  if constexpr (Vectors == 2) {
+      for (int i = 0; i < Rows * Vectors; ++i)
+        sums.step(block[i], column[i / Vectors * a.row_step], row[i % Vectors]);
+      column += a.column_step;
+      line += b_stride;
+    };
+    if constexpr (Sums::vectors == 2) {
 #pragma GCC unroll 4
-    for (Index k = 0; k < depth; ++k) step();
-  } else {
-    for (Index k = 0; k < depth; ++k) step();
-  }
+      for (Index k = 0; k < depth; ++k) step();
+    } else {
+      for (Index k = 0; k < depth; ++k) step();
+    }
 #pragma GCC unroll 24
-  for (int i = 0; i < Rows * Vectors; ++i) sums.finish(block[i], place(i), add);
+    for (int i = 0; i < Rows * Vectors; ++i) sums.finish(block[i], place(i), add);
+  });
 }
 
 /// The rows of b that one block sums over. They stay in the first cache.
@@ -12474,17 +12483,17 @@ void small_product(Sums sums, Strided<typename Sums::Element> a, Tensor b, Tenso
   using Real = typename Sums::Result;
   for (Index k = 0; k < b.rows; k += depth_at_once) {
     const Index depth = std::min(depth_at_once, b.rows - k);
-    for_row_blocks(c.rows, [&](auto rows, Index row) {
+    for_row_blocks(c.rows, [&]<int Rows>(std::integral_constant<int, Rows>, Index row) {
       Index column = 0;
-      const auto take = [&](auto vectors) {
-        for (; column + vectors() * lanes<Real> <= c.columns; column += vectors() * lanes<Real>) {
-          multiply_block<rows(), vectors()>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column,
-                                            b.stride, c.row<Real>(row) + column, c.stride, depth,
-                                            add || k > 0);
+      unrolled<3>([&](auto halvings) {
+        constexpr int vectors = Sums::vectors >> halvings();
+        if constexpr (constexpr Index width = vectors * Sums::width; width >= panel_width<Real>) {
+          for (; column + width <= c.columns; column += width) {
+            multiply_block<Rows, vectors>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column,
+                                          b.stride, c.row<Real>(row) + column, c.stride, depth, add || k > 0);
+          }
         }
-      };
-      take(std::integral_constant<int, block_vectors>{});
-      if constexpr (block_vectors > 2) take(std::integral_constant<int, 2>{});
+      });
     });
   }
 }
@@ -13388,7 +13397,6 @@ template <class Out, class Functions, class Source>
 #include <algorithm>
 #include <cstdint>
 #include <string>
-#include <utility>
 
 namespace legere::cpu {
 
@@ -13435,25 +13443,20 @@ class StripKernel {
 template <class Sums>
 class PanelKernel final : public StripKernel {
  public:
-  explicit PanelKernel(std::string instructions) : instructions_(std::move(instructions)) {}
-
-  std::string description() const override { return "our own, on " + instructions_; }
+  std::string description() const override { return concat("our own, on ", Sums::name); }
 
   void multiply(const Tensor& a, const Tensor& strip, const Tensor& sums,
                 const Tensor& upcoming) const override {
     using Element = typename Sums::Element;
     prefetch(upcoming);
     for_row_blocks(a.rows, [&](auto rows, Index row) {
-      for (Index left = 0; left < panel_columns; left += block_width<float>) {
-        multiply_block<rows(), block_vectors>(
+      for (Index left = 0; left < panel_columns; left += Sums::vectors * Sums::width) {
+        multiply_block<rows(), Sums::vectors>(
             Sums{}, Strided<Element>{a.row<Element>(row), a.columns, 1}, strip.row<Element>(0) + left,
             panel_columns, sums.row<typename Sums::Result>(row) + left, panel_columns, a.columns, false);
       }
     });
   }
-
- private:
-  std::string instructions_;
 };
 
 /// A row for each strip of a right side with so many lines.
@@ -13477,7 +13480,12 @@ void multiply_by_strips(int threads, const StripKernel& kernel, Tensor a, Tensor
       next.advance();
       kernel.multiply(a.row_range(top, rows), strip, sums,
                       own.row_range(top + rows, std::min(step, end - top - rows)));
-      finish(Tile{top, rows, tile.strip, tile.left, tile.columns}, sums);
+      for (Index row = 0; row < rows; row += block_rows) {
+        const Index count = std::min<Index>(block_rows, rows - row);
+        if (rows > block_rows)
+          prefetch(own.row_range(top + row + count, std::min(count, rows - row - count)));
+        finish(Tile{top + row, count, tile.strip, tile.left, tile.columns}, sums.row_range(row, count));
+      }
     }
   });
 }
@@ -13811,7 +13819,7 @@ inline Index free_memory(const std::filesystem::path& root = "/") {
 
 // ==== legere/backend/cpu/panel_multiplier.hpp
 // fp32 products on weights that are packed once. BLAS packs both operands in every call; here the weights
-// wait in panels of [inputs, block_width], and the activations are read where they lie.
+// wait in panels of [inputs, one block's width], and the activations are read where they lie.
 // Every output is summed in the same order, so a row's result does not depend on the other rows.
 // Training's weights change at each step, and stay with BLAS.
 
@@ -13864,7 +13872,8 @@ class PanelMultiplier final : public Multiplier {
   }
 
  private:
-  static constexpr Index width = block_width<float>;
+  using Sums = RealSums<float>;
+  static constexpr Index width = Sums::vectors * Sums::width;
   static constexpr Index strip_width = 64;
   static constexpr Index most_depth = 768;  ///< 192 KiB of a strip, and 18 KiB of a block's rows.
 
@@ -13885,7 +13894,7 @@ class PanelMultiplier final : public Multiplier {
         if (k + depth == p.depth())
           prefetch(p.c.row_range(tile.top + row, rows()).column_range(tile.left, tile.columns));
         for (Index column = 0; column < tile.columns; column += width) {
-          multiply_block<rows(), block_vectors>(RealSums<float>{}, a,
+          multiply_block<rows(), Sums::vectors>(Sums{}, a,
                                                 panel(p.b, tile.left + column).template row<float>(k), width,
                                                 sums.row<float>(row) + column, sums.stride, depth, k > 0);
         }
@@ -14271,6 +14280,115 @@ class Int8Multiplier final : public Multiplier {
 
 }  // namespace legere::cpu
 
+// ==== legere/backend/cpu/avx512_sums.hpp
+// The arithmetic of small products on AVX-512's dot products, which are two to four times as fast as AVX2's.
+// Every x86 build has them, whatever its flags, and asks the processor before it uses them. Their members are
+// those of RealSums.
+//
+// `run` inlines a block into a function that may use the instructions. Vectors pass by reference,
+// since a build that inlines nothing would otherwise call between two conventions.
+
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+#define LEGERE_ON_BF16 gnu::target("avx512f,avx512bw,avx512bf16")
+#define LEGERE_ON_VNNI gnu::target("avx512f,avx512bw,avx512vnni")
+
+namespace legere::cpu {
+
+// NOLINTBEGIN(portability-simd-intrinsics): xsimd has no widening products.
+/// Lane is what the instruction sums in. If a sum changed its type within a loop, GCC would spill it.
+template <class Lane>
+struct Avx512Sums {
+  static constexpr Index width = 16;
+  static constexpr int vectors = 4;
+  using Element = std::int32_t;
+  // NOLINTNEXTLINE(modernize-use-using): GCC ignores the attribute on a dependent alias.
+  typedef Lane Bits __attribute__((vector_size(64)));
+
+  struct alignas(64) Sum {
+    Bits bits;
+  };
+
+  [[gnu::target("avx512f")]] static void load(Sum& into, const void* many) {
+    into.bits = reinterpret_cast<Bits>(_mm512_loadu_si512(many));
+  }
+  [[gnu::target("avx512f")]] static void start(Sum& sum, const void* c, bool add) {
+    sum.bits = add ? reinterpret_cast<Bits>(_mm512_loadu_si512(c)) : Bits{};
+  }
+  [[gnu::target("avx512f")]] static void finish(const Sum& sum, void* c, bool /*add*/) {
+    _mm512_storeu_si512(c, reinterpret_cast<__m512i>(sum.bits));
+  }
+};
+
+/// Two bf16 to a word.
+struct Bf16Sums : Avx512Sums<float> {
+  static constexpr const char* name = "AVX512-BF16";
+  using Result = float;
+
+  static bool suits_processor() { return __builtin_cpu_supports("avx512bf16"); }
+
+  template <class Body>
+  [[LEGERE_ON_BF16, gnu::flatten]] static void run(Body body) {
+    body();
+  }
+
+  [[LEGERE_ON_BF16]] static void step(Sum& sum, Element a, const Sum& b) {
+    sum.bits = _mm512_dpbf16_ps(sum.bits, reinterpret_cast<__m512bh>(_mm512_set1_epi32(a)),
+                                reinterpret_cast<__m512bh>(b.bits));
+  }
+};
+
+struct VnniSums : Avx512Sums<std::int32_t> {
+  static constexpr const char* name = "AVX512-VNNI";
+
+  static bool suits_processor() { return __builtin_cpu_supports("avx512vnni"); }
+
+  template <class Body>
+  [[LEGERE_ON_VNNI, gnu::flatten]] static void run(Body body) {
+    body();
+  }
+};
+
+/// Four bytes to a word: unsigned on the left, signed on the right.
+struct ByteSums : VnniSums {
+  using Result = std::int32_t;
+
+  [[LEGERE_ON_VNNI]] static void step(Sum& sum, Element a, const Sum& b) {
+    sum.bits = reinterpret_cast<Bits>(_mm512_dpbusd_epi32(
+        reinterpret_cast<__m512i>(sum.bits), _mm512_set1_epi32(a), reinterpret_cast<__m512i>(b.bits)));
+  }
+};
+
+/// Two 16-bit integers to a word.
+struct ShortSums : VnniSums {
+  using Result = float;
+
+  float unit;  ///< What 1 in a sum stands for.
+
+  [[LEGERE_ON_VNNI]] static void start(Sum& sum, const float* /*c*/, bool /*add*/) { sum.bits = Bits{}; }
+  [[LEGERE_ON_VNNI]] static void step(Sum& sum, Element a, const Sum& b) {
+    sum.bits = reinterpret_cast<Bits>(_mm512_dpwssd_epi32(
+        reinterpret_cast<__m512i>(sum.bits), _mm512_set1_epi32(a), reinterpret_cast<__m512i>(b.bits)));
+  }
+  [[LEGERE_ON_VNNI]] void finish(const Sum& sum, float* c, bool add) const {
+    const __m512 whole = __builtin_convertvector(sum.bits, __m512);
+    _mm512_storeu_ps(
+        c, _mm512_fmadd_ps(whole, _mm512_set1_ps(unit), add ? _mm512_loadu_ps(c) : _mm512_setzero_ps()));
+  }
+};
+// NOLINTEND(portability-simd-intrinsics)
+
+}  // namespace legere::cpu
+
+#undef LEGERE_ON_BF16
+#undef LEGERE_ON_VNNI
+
+#endif
+
 // ==== legere/backend/cpu/integer_kernel.hpp
 // Exact products of the integers that a Quantizer makes, on processors without VNNI.
 //
@@ -14446,9 +14564,9 @@ class VectorIntegerKernel final : public StripKernel {
 }  // namespace legere::cpu
 
 // ==== legere/backend/cpu/onednn_kernel.hpp
-// Strips on oneDNN, which chooses its instructions at run time: for AMX, and for processors that have more
-// than the build's flags allow. Each tile is one single-threaded call. Tiles have only a few shapes, because
-// a primitive takes a millisecond to make and 100 KB to keep.
+// Strips on oneDNN, for the instructions that we have no kernel for: AMX, and VNNI without AVX-512. Each tile
+// is one single-threaded call. Tiles have only a few shapes, because a primitive takes a millisecond to make
+// and 100 KB to keep.
 
 #ifdef LEGERE_WITH_ONEDNN
 
@@ -14463,24 +14581,13 @@ namespace legere::cpu {
 
 class OnednnKernel final : public StripKernel {
  public:
-  using Instructions = dnnl::cpu_isa;
-
   explicit OnednnKernel(Elements elements) : in_bytes_(elements == Elements::int8) {}
 
-  static bool processor_has([[maybe_unused]] Instructions x86_instructions) {
-#ifdef __x86_64__
+  /// Only for x86.
+  static bool processor_has(dnnl::cpu_isa instructions) {
     // These instruction sets are bit masks that include the sets which they extend.
-    const auto wanted = static_cast<unsigned>(x86_instructions);
+    const auto wanted = static_cast<unsigned>(instructions);
     return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
-#else
-    return false;
-#endif
-  }
-
-  /// Plain AVX-512 only emulates bf16, slower than fp32.
-  static bool is_native(Elements elements) {
-    if (elements == Elements::bf16) return processor_has(Instructions::avx512_core_bf16);
-    return processor_has(Instructions::avx512_core_vnni) || processor_has(Instructions::avx2_vnni);
   }
 
   std::string description() const override {
@@ -14561,88 +14668,46 @@ class OnednnKernel final : public StripKernel {
 #endif
 
 // ==== legere/backend/cpu/word_sums.hpp
-// The arithmetic of small products on words of 32 bits that hold several elements of a sum. Their members are
-// those of RealSums.
+// The arithmetic of small products on words of 32 bits that hold several elements of a sum, in the vectors
+// that the build's flags allow. Their members are those of RealSums.
 
 #include <bit>
 #include <cstdint>
 
 namespace legere::cpu {
 
-// NOLINTBEGIN(portability-simd-intrinsics): xsimd has no widening products.
-
-/// Two bf16 to a word.
-struct Bf16Sums : RealSums<float> {
+/// Two bf16 to a word, for a processor that cannot multiply them.
+struct WidenedBf16Sums : RealSums<float> {
+  static constexpr const char* name = "values widened to fp32";
   using Element = std::uint32_t;
 
-  static Words load(const Element* many) { return load_bits<Words>(many); }
-  static Words spread(Element one) { return Words{} + one; }
-
-#ifdef __AVX512BF16__
-  static constexpr bool native = true;
-  static Sum step(const Sum& sum, Words a, Words b) {
-    return _mm512_dpbf16_ps(sum, std::bit_cast<__m512bh>(a), std::bit_cast<__m512bh>(b));
-  }
-#else
-  static constexpr bool native = false;
-  static Sum step(const Sum& sum, Words a, Words b) {
+  static void step(Sum& sum, Element a, const Sum& b) {
     const auto lower = [](Words pairs) { return std::bit_cast<Sum>(pairs << 16); };
     const auto upper = [](Words pairs) { return std::bit_cast<Sum>(pairs & 0xFFFF0000U); };
-    return xsimd::fma(lower(a), lower(b), xsimd::fma(upper(a), upper(b), sum));
+    const auto pairs = std::bit_cast<Words>(b);
+    sum = xsimd::fma(lower(Words{} + a), lower(pairs), xsimd::fma(upper(Words{} + a), upper(pairs), sum));
   }
-#endif
 };
 
-struct IntegerSums {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+/// Two 16-bit integers to a word.
+struct Avx2ShortSums : RealSums<float> {
   using Element = std::int32_t;
   using Sum = SignedWords;
 
-  static Sum start(const void* /*c*/, bool /*add*/) { return Sum{}; }
-  static Sum load(const Element* many) { return load_bits<Sum>(many); }
-  static Sum spread(Element one) { return Sum{} + one; }
-};
-
-#ifdef __AVX512VNNI__
-/// Four bytes to a word: unsigned on the left, signed on the right. It only overwrites.
-struct ByteSums : IntegerSums {
-  using Result = std::int32_t;
-
-  static Sum step(Sum sum, Sum a, Sum b) {
-    return std::bit_cast<Sum>(_mm512_dpbusd_epi32(std::bit_cast<__m512i>(sum), std::bit_cast<__m512i>(a),
-                                                  std::bit_cast<__m512i>(b)));
-  }
-  static void finish(Sum sum, Result* c, bool /*add*/) { store_bits(c, sum); }
-};
-#endif
-
-// On Arm, and on AVX-512 without VNNI, pairs of integers are no faster than floats.
-#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
-#define LEGERE_HAS_SHORT_SUMS
-
-/// Two 16-bit integers to a word.
-struct ShortSums : IntegerSums {
-  using Result = float;
-
   float unit;  ///< What 1 in a sum stands for.
 
-  static Sum step(Sum sum, Sum a, Sum b) {
-#ifdef __AVX512VNNI__
-    return std::bit_cast<Sum>(_mm512_dpwssd_epi32(std::bit_cast<__m512i>(sum), std::bit_cast<__m512i>(a),
-                                                  std::bit_cast<__m512i>(b)));
-#else
-    sum += std::bit_cast<Sum>(_mm256_madd_epi16(std::bit_cast<__m256i>(a), std::bit_cast<__m256i>(b)));
+  static void start(Sum& sum, const float* /*c*/, bool /*add*/) { sum = Sum{}; }
+  static void step(Sum& sum, Element a, const Sum& b) {
+    // NOLINTNEXTLINE(portability-simd-intrinsics): xsimd has no widening products.
+    sum += std::bit_cast<Sum>(_mm256_madd_epi16(_mm256_set1_epi32(a), std::bit_cast<__m256i>(b)));
     asm("" : "+v"(sum));  // Or the compiler regroups the sums, and runs out of registers.
-    return sum;
-#endif
   }
-
-  void finish(Sum sum, float* c, bool add) const {
-    store_vector(c, xsimd::fma(to_floats(sum), Vector<float>(unit), RealSums<float>::start(c, add)));
+  void finish(const Sum& sum, float* c, bool add) const {
+    store_vector(c, xsimd::fma(to_floats(sum), Vector<float>(unit), add ? load_vector(c) : Vector<float>(0)));
   }
 };
 #endif
-
-// NOLINTEND(portability-simd-intrinsics)
 
 }  // namespace legere::cpu
 
@@ -14653,35 +14718,33 @@ struct ShortSums : IntegerSums {
 
 namespace legere::cpu {
 
+/// Plain AVX-512 could only emulate it, slower than fp32.
 inline bool has_native_bf16() {
-#ifdef LEGERE_WITH_ONEDNN
-  if (OnednnKernel::is_native(Elements::bf16)) return true;
+#ifdef __x86_64__
+  return Bf16Sums::suits_processor();
+#else
+  return false;
 #endif
-  return Bf16Sums::native;
 }
 
-/// The best of ours that the build's flags allow.
 inline std::unique_ptr<const StripKernel> own_kernel(Elements elements) {
-  if (elements == Elements::bf16)
-    return std::make_unique<PanelKernel<Bf16Sums>>(Bf16Sums::native ? "AVX512-BF16"
-                                                                    : "values widened to fp32");
-#ifdef __AVX512VNNI__
-  return std::make_unique<PanelKernel<ByteSums>>("AVX512-VNNI");
-#else
-  return std::make_unique<VectorIntegerKernel<NativeSteps>>();
+#ifdef __x86_64__
+  if (elements == Elements::bf16 && Bf16Sums::suits_processor())
+    return std::make_unique<PanelKernel<Bf16Sums>>();
+  if (elements == Elements::int8 && ByteSums::suits_processor())
+    return std::make_unique<PanelKernel<ByteSums>>();
 #endif
+  if (elements == Elements::bf16) return std::make_unique<PanelKernel<WidenedBf16Sums>>();
+  return std::make_unique<VectorIntegerKernel<NativeSteps>>();
 }
 
 /// On the same instructions ours is the faster, as it finishes its sums while they are in the first cache.
 inline std::unique_ptr<const StripKernel> fastest_kernel(Elements elements) {
-#ifdef LEGERE_WITH_ONEDNN
-#ifdef __AVX512VNNI__
-  const bool ours_is_native = elements == Elements::int8 || Bf16Sums::native;
-#else
-  const bool ours_is_native = elements == Elements::bf16 && Bf16Sums::native;
-#endif
-  const bool has_tiles = OnednnKernel::processor_has(OnednnKernel::Instructions::avx512_core_amx);
-  if (has_tiles || (!ours_is_native && OnednnKernel::is_native(elements)))
+#if defined(LEGERE_WITH_ONEDNN) && defined(__x86_64__)
+  const bool has_short_vnni_only =
+      OnednnKernel::processor_has(dnnl::cpu_isa::avx2_vnni) && !ByteSums::suits_processor();
+  if (OnednnKernel::processor_has(dnnl::cpu_isa::avx512_core_amx) ||
+      (elements == Elements::int8 && has_short_vnni_only))
     return std::make_unique<OnednnKernel>(elements);
 #endif
   return own_kernel(elements);
@@ -14828,7 +14891,6 @@ void norm_backward(int threads, const NormArguments& a, const NormGradients& d) 
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <type_traits>
 
 namespace legere::cpu {
 
@@ -14854,8 +14916,9 @@ class PairFactor {
   }
 
   void multiply(const PairFactor& b, Tensor c, bool add) const {
-    const auto sums = pairs_.times(b.pairs_);
-    small_product(sums, Strided<typename decltype(sums)::Element>::of(words_, down_), b.words_, c, add);
+    pairs_.with_sums(b.pairs_, [&]<class Sums>(Sums sums) {
+      small_product(sums, Strided<typename Sums::Element>::of(words_, down_), b.words_, c, add);
+    });
   }
 
  private:
@@ -14880,12 +14943,6 @@ class PairFactor {
   bool down_ = false;
 };
 
-/// Where pairs are no faster than floats.
-struct QuickFactor : PlainFactor<float> {
-  using Functions = QuickMath;
-  using PlainFactor::PlainFactor;
-};
-
 struct Bf16Pairs {
   Bf16Pairs() = default;
   Bf16Pairs(Tensor /*matrix*/, Rounding /*unused*/) {}
@@ -14897,12 +14954,21 @@ struct Bf16Pairs {
     };
     return upper_halves(raised(low), raised(high));
   }
-  static Bf16Sums times(Bf16Pairs /*other*/) { return {}; }
+
+  /// Calls `body` with the arithmetic for a product with another matrix.
+  template <class Body>
+  static void with_sums(Bf16Pairs /*other*/, const Body& body) {
+#ifdef __x86_64__
+    if (Bf16Sums::suits_processor()) return body(Bf16Sums{});
+#endif
+    body(WidenedBf16Sums{});
+  }
 };
 
-using Bf16Factor = std::conditional_t<Bf16Sums::native, PairFactor<Bf16Pairs>, QuickFactor>;
+using Bf16Factor = PairFactor<Bf16Pairs>;
 
-#ifdef LEGERE_HAS_SHORT_SUMS
+// On Arm, and on AVX-512 without VNNI, pairs of integers are no faster than floats.
+#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
 
 /// A matrix has one scale, which comes from its largest magnitude. A block adds up 128 products in 32 bits,
 /// so the steps of the two sides may multiply to 2^24.
@@ -14923,7 +14989,14 @@ class ShortPairs {
     };
     return (integers(low) & 0xFFFFU) | integers(high) << 16;
   }
-  ShortSums times(ShortPairs other) const { return {{}, unit_ * other.unit_}; }
+
+  template <class Body>
+  void with_sums(ShortPairs other, const Body& body) const {
+#ifndef __AVX512VNNI__
+    if (!ShortSums::suits_processor()) return body(Avx2ShortSums{{}, unit_ * other.unit_});
+#endif
+    body(ShortSums{{}, unit_ * other.unit_});
+  }
 
  private:
   /// Not finite if some value is not. As integers, the bits of magnitudes keep their order, with NaN on top.
@@ -14948,7 +15021,10 @@ using ShortFactor = PairFactor<ShortPairs>;
 
 #else
 
-using ShortFactor = QuickFactor;
+struct ShortFactor : PlainFactor<float> {
+  using Functions = QuickMath;
+  using PlainFactor::PlainFactor;
+};
 
 #endif
 

@@ -110,9 +110,11 @@ inline std::vector<DeviceUnderTest> cpu_devices() {
       {"fp64", [] { return Cpu<Fp64>{3}.open(); }, 1e-12},
       {"fp32", [] { return Cpu<Fp32>{3}.open(); }, 5e-6},
       {"fp32 on OpenBLAS alone", [] { return cpu::open_on<float>(3); }, 5e-6},
-      {"bf16", [=] { return in_bf16(cpu::own_kernel(cpu::Elements::bf16)); }, 2e-2}};
+      {"bf16", [=] { return in_bf16(cpu::own_kernel(cpu::Elements::bf16)); }, 2e-2},
+      {"bf16 widened", [=] { return in_bf16(std::make_unique<cpu::PanelKernel<cpu::WidenedBf16Sums>>()); },
+       2e-2}};
 #ifdef LEGERE_WITH_ONEDNN
-  if (cpu::OnednnKernel::is_native(cpu::Elements::bf16)) {
+  if (cpu::has_native_bf16()) {
     devices.push_back({"bf16 on oneDNN",
                        [=] { return in_bf16(std::make_unique<cpu::OnednnKernel>(cpu::Elements::bf16)); },
                        2e-2});

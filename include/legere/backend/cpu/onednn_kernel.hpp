@@ -1,6 +1,6 @@
-// Strips on oneDNN, which chooses its instructions at run time: for AMX, and for processors that have more
-// than the build's flags allow. Each tile is one single-threaded call. Tiles have only a few shapes, because
-// a primitive takes a millisecond to make and 100 KB to keep.
+// Strips on oneDNN, for the instructions that we have no kernel for: AMX, and VNNI without AVX-512. Each tile
+// is one single-threaded call. Tiles have only a few shapes, because a primitive takes a millisecond to make
+// and 100 KB to keep.
 #pragma once
 
 #ifdef LEGERE_WITH_ONEDNN
@@ -18,24 +18,13 @@ namespace legere::cpu {
 
 class OnednnKernel final : public StripKernel {
  public:
-  using Instructions = dnnl::cpu_isa;
-
   explicit OnednnKernel(Elements elements) : in_bytes_(elements == Elements::int8) {}
 
-  static bool processor_has([[maybe_unused]] Instructions x86_instructions) {
-#ifdef __x86_64__
+  /// Only for x86.
+  static bool processor_has(dnnl::cpu_isa instructions) {
     // These instruction sets are bit masks that include the sets which they extend.
-    const auto wanted = static_cast<unsigned>(x86_instructions);
+    const auto wanted = static_cast<unsigned>(instructions);
     return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
-#else
-    return false;
-#endif
-  }
-
-  /// Plain AVX-512 only emulates bf16, slower than fp32.
-  static bool is_native(Elements elements) {
-    if (elements == Elements::bf16) return processor_has(Instructions::avx512_core_bf16);
-    return processor_has(Instructions::avx512_core_vnni) || processor_has(Instructions::avx2_vnni);
   }
 
   std::string description() const override {

@@ -8,8 +8,8 @@
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <type_traits>
 
+#include "legere/backend/cpu/avx512_sums.hpp"
 #include "legere/backend/cpu/libraries.hpp"
 #include "legere/backend/cpu/plain_factor.hpp"
 #include "legere/backend/cpu/word_sums.hpp"
@@ -38,8 +38,9 @@ class PairFactor {
   }
 
   void multiply(const PairFactor& b, Tensor c, bool add) const {
-    const auto sums = pairs_.times(b.pairs_);
-    small_product(sums, Strided<typename decltype(sums)::Element>::of(words_, down_), b.words_, c, add);
+    pairs_.with_sums(b.pairs_, [&]<class Sums>(Sums sums) {
+      small_product(sums, Strided<typename Sums::Element>::of(words_, down_), b.words_, c, add);
+    });
   }
 
  private:
@@ -64,12 +65,6 @@ class PairFactor {
   bool down_ = false;
 };
 
-/// Where pairs are no faster than floats.
-struct QuickFactor : PlainFactor<float> {
-  using Functions = QuickMath;
-  using PlainFactor::PlainFactor;
-};
-
 struct Bf16Pairs {
   Bf16Pairs() = default;
   Bf16Pairs(Tensor /*matrix*/, Rounding /*unused*/) {}
@@ -81,12 +76,21 @@ struct Bf16Pairs {
     };
     return upper_halves(raised(low), raised(high));
   }
-  static Bf16Sums times(Bf16Pairs /*other*/) { return {}; }
+
+  /// Calls `body` with the arithmetic for a product with another matrix.
+  template <class Body>
+  static void with_sums(Bf16Pairs /*other*/, const Body& body) {
+#ifdef __x86_64__
+    if (Bf16Sums::suits_processor()) return body(Bf16Sums{});
+#endif
+    body(WidenedBf16Sums{});
+  }
 };
 
-using Bf16Factor = std::conditional_t<Bf16Sums::native, PairFactor<Bf16Pairs>, QuickFactor>;
+using Bf16Factor = PairFactor<Bf16Pairs>;
 
-#ifdef LEGERE_HAS_SHORT_SUMS
+// On Arm, and on AVX-512 without VNNI, pairs of integers are no faster than floats.
+#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
 
 /// A matrix has one scale, which comes from its largest magnitude. A block adds up 128 products in 32 bits,
 /// so the steps of the two sides may multiply to 2^24.
@@ -107,7 +111,14 @@ class ShortPairs {
     };
     return (integers(low) & 0xFFFFU) | integers(high) << 16;
   }
-  ShortSums times(ShortPairs other) const { return {{}, unit_ * other.unit_}; }
+
+  template <class Body>
+  void with_sums(ShortPairs other, const Body& body) const {
+#ifndef __AVX512VNNI__
+    if (!ShortSums::suits_processor()) return body(Avx2ShortSums{{}, unit_ * other.unit_});
+#endif
+    body(ShortSums{{}, unit_ * other.unit_});
+  }
 
  private:
   /// Not finite if some value is not. As integers, the bits of magnitudes keep their order, with NaN on top.
@@ -132,7 +143,10 @@ using ShortFactor = PairFactor<ShortPairs>;
 
 #else
 
-using ShortFactor = QuickFactor;
+struct ShortFactor : PlainFactor<float> {
+  using Functions = QuickMath;
+  using PlainFactor::PlainFactor;
+};
 
 #endif
 

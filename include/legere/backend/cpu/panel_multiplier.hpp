@@ -1,5 +1,5 @@
 // fp32 products on weights that are packed once. BLAS packs both operands in every call; here the weights
-// wait in panels of [inputs, block_width], and the activations are read where they lie.
+// wait in panels of [inputs, one block's width], and the activations are read where they lie.
 // Every output is summed in the same order, so a row's result does not depend on the other rows.
 // Training's weights change at each step, and stay with BLAS.
 #pragma once
@@ -58,7 +58,8 @@ class PanelMultiplier final : public Multiplier {
   }
 
  private:
-  static constexpr Index width = block_width<float>;
+  using Sums = RealSums<float>;
+  static constexpr Index width = Sums::vectors * Sums::width;
   static constexpr Index strip_width = 64;
   static constexpr Index most_depth = 768;  ///< 192 KiB of a strip, and 18 KiB of a block's rows.
 
@@ -79,7 +80,7 @@ class PanelMultiplier final : public Multiplier {
         if (k + depth == p.depth())
           prefetch(p.c.row_range(tile.top + row, rows()).column_range(tile.left, tile.columns));
         for (Index column = 0; column < tile.columns; column += width) {
-          multiply_block<rows(), block_vectors>(RealSums<float>{}, a,
+          multiply_block<rows(), Sums::vectors>(Sums{}, a,
                                                 panel(p.b, tile.left + column).template row<float>(k), width,
                                                 sums.row<float>(row) + column, sums.stride, depth, k > 0);
         }

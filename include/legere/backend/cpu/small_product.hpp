@@ -27,12 +27,8 @@ struct Strided {
   }
 };
 
-/// Six rows of two vectors leave four of AVX2's sixteen registers for operands. AVX-512 has twice as many.
+/// Six rows of two vectors leave four of AVX2's sixteen registers for operands.
 inline constexpr int block_rows = 6;
-inline constexpr int block_vectors = lanes<float> == 16 ? 4 : 2;
-
-template <class Real>
-inline constexpr Index block_width = block_vectors * lanes<Real>;
 
 /// Covers the rows with blocks, and calls `body(height as a constant, first row)` on each.
 template <class Body>
@@ -50,14 +46,24 @@ void for_row_blocks(Index rows, const Body& body) {
 /// The arithmetic of a block: where its sums start, how they grow, and what they give to c.
 template <class Real>
 struct RealSums {
+  static constexpr Index width = lanes<Real>;
+  static constexpr int vectors = lanes<float> == 16 ? 4 : 2;  ///< Across a block. AVX-512 has 32 registers.
   using Element = Real;
   using Result = Real;
   using Sum = Vector<Real>;
 
-  static Sum start(const Real* c, bool add) { return add ? load_vector(c) : Sum(0); }
-  static Sum load(const Real* many) { return load_vector(many); }
-  static Sum spread(Real one) { return Sum(one); }
-  static Sum step(const Sum& sum, const Sum& a, const Sum& b) { return xsimd::fma(a, b, sum); }
+  /// Calls `body`, which uses these sums.
+  template <class Body>
+  [[gnu::always_inline]] static void run(Body body) {
+    body();
+  }
+
+  template <class Row>
+  static void load(Row& into, const void* many) {
+    into = load_bits<Row>(many);
+  }
+  static void start(Sum& sum, const Real* c, bool add) { sum = add ? load_vector(c) : Sum(0); }
+  static void step(Sum& sum, Real a, const Sum& b) { sum = xsimd::fma(Sum(a), b, sum); }
   static void finish(const Sum& sum, Real* c, bool /*add*/) { store_vector(c, sum); }
 };
 
@@ -67,29 +73,32 @@ template <int Rows, int Vectors, class Sums, class Element = typename Sums::Elem
 [[gnu::always_inline]] inline void multiply_block(Sums sums, Strided<Element> a, const Element* b,
                                                   Index b_stride, Result* c, Index c_stride, Index depth,
                                                   bool add) {
-  typename Sums::Sum block[Rows * Vectors];  // NOLINT(modernize-avoid-c-arrays)
-  const auto place = [=](int i) { return c + i / Vectors * c_stride + i % Vectors * lanes<Result>; };
+  Sums::run([=]() __attribute__((always_inline)) {
+    typename Sums::Sum block[Rows * Vectors];  // NOLINT(modernize-avoid-c-arrays)
+    const auto place = [=](int i) { return c + i / Vectors * c_stride + i % Vectors * Sums::width; };
 #pragma GCC unroll 24
-  for (int i = 0; i < Rows * Vectors; ++i) block[i] = sums.start(place(i), add);
-  const Element* column = a.data;
-  const auto step = [&]() __attribute__((always_inline)) {
-    decltype(sums.load(b)) row[Vectors];  // NOLINT(modernize-avoid-c-arrays)
+    for (int i = 0; i < Rows * Vectors; ++i) sums.start(block[i], place(i), add);
+    const Element* column = a.data;
+    const Element* line = b;
+    const auto step = [&]() __attribute__((always_inline)) {
+      typename Sums::Sum row[Vectors];  // NOLINT(modernize-avoid-c-arrays)
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) row[v] = sums.load(b + v * lanes<Result>);
+      for (int v = 0; v < Vectors; ++v) sums.load(row[v], line + v * Sums::width);
 #pragma GCC unroll 24
-    for (int i = 0; i < Rows * Vectors; ++i)
-      block[i] = sums.step(block[i], sums.spread(column[i / Vectors * a.row_step]), row[i % Vectors]);
-    column += a.column_step;
-    b += b_stride;
-  };
-  if constexpr (Vectors == 2) {
+      for (int i = 0; i < Rows * Vectors; ++i)
+        sums.step(block[i], column[i / Vectors * a.row_step], row[i % Vectors]);
+      column += a.column_step;
+      line += b_stride;
+    };
+    if constexpr (Sums::vectors == 2) {
 #pragma GCC unroll 4
-    for (Index k = 0; k < depth; ++k) step();
-  } else {
-    for (Index k = 0; k < depth; ++k) step();
-  }
+      for (Index k = 0; k < depth; ++k) step();
+    } else {
+      for (Index k = 0; k < depth; ++k) step();
+    }
 #pragma GCC unroll 24
-  for (int i = 0; i < Rows * Vectors; ++i) sums.finish(block[i], place(i), add);
+    for (int i = 0; i < Rows * Vectors; ++i) sums.finish(block[i], place(i), add);
+  });
 }
 
 /// The rows of b that one block sums over. They stay in the first cache.
@@ -101,17 +110,17 @@ void small_product(Sums sums, Strided<typename Sums::Element> a, Tensor b, Tenso
   using Real = typename Sums::Result;
   for (Index k = 0; k < b.rows; k += depth_at_once) {
     const Index depth = std::min(depth_at_once, b.rows - k);
-    for_row_blocks(c.rows, [&](auto rows, Index row) {
+    for_row_blocks(c.rows, [&]<int Rows>(std::integral_constant<int, Rows>, Index row) {
       Index column = 0;
-      const auto take = [&](auto vectors) {
-        for (; column + vectors() * lanes<Real> <= c.columns; column += vectors() * lanes<Real>) {
-          multiply_block<rows(), vectors()>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column,
-                                            b.stride, c.row<Real>(row) + column, c.stride, depth,
-                                            add || k > 0);
+      unrolled<3>([&](auto halvings) {
+        constexpr int vectors = Sums::vectors >> halvings();
+        if constexpr (constexpr Index width = vectors * Sums::width; width >= panel_width<Real>) {
+          for (; column + width <= c.columns; column += width) {
+            multiply_block<Rows, vectors>(sums, a.from(row, k), b.row<typename Sums::Element>(k) + column,
+                                          b.stride, c.row<Real>(row) + column, c.stride, depth, add || k > 0);
+          }
         }
-      };
-      take(std::integral_constant<int, block_vectors>{});
-      if constexpr (block_vectors > 2) take(std::integral_constant<int, 2>{});
+      });
     });
   }
 }

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <string>
-#include <utility>
 
 #include "legere/backend/cpu/shuffle.hpp"
 #include "legere/backend/cpu/small_product.hpp"
@@ -57,25 +56,20 @@ class StripKernel {
 template <class Sums>
 class PanelKernel final : public StripKernel {
  public:
-  explicit PanelKernel(std::string instructions) : instructions_(std::move(instructions)) {}
-
-  std::string description() const override { return "our own, on " + instructions_; }
+  std::string description() const override { return concat("our own, on ", Sums::name); }
 
   void multiply(const Tensor& a, const Tensor& strip, const Tensor& sums,
                 const Tensor& upcoming) const override {
     using Element = typename Sums::Element;
     prefetch(upcoming);
     for_row_blocks(a.rows, [&](auto rows, Index row) {
-      for (Index left = 0; left < panel_columns; left += block_width<float>) {
-        multiply_block<rows(), block_vectors>(
+      for (Index left = 0; left < panel_columns; left += Sums::vectors * Sums::width) {
+        multiply_block<rows(), Sums::vectors>(
             Sums{}, Strided<Element>{a.row<Element>(row), a.columns, 1}, strip.row<Element>(0) + left,
             panel_columns, sums.row<typename Sums::Result>(row) + left, panel_columns, a.columns, false);
       }
     });
   }
-
- private:
-  std::string instructions_;
 };
 
 /// A row for each strip of a right side with so many lines.
@@ -101,7 +95,8 @@ void multiply_by_strips(int threads, const StripKernel& kernel, Tensor a, Tensor
                       own.row_range(top + rows, std::min(step, end - top - rows)));
       for (Index row = 0; row < rows; row += block_rows) {
         const Index count = std::min<Index>(block_rows, rows - row);
-        if (rows > block_rows) prefetch(own.row_range(top + row + count, std::min(count, rows - row - count)));
+        if (rows > block_rows)
+          prefetch(own.row_range(top + row + count, std::min(count, rows - row - count)));
         finish(Tile{top + row, count, tile.strip, tile.left, tile.columns}, sums.row_range(row, count));
       }
     }

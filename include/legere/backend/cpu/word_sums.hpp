@@ -1,5 +1,5 @@
-// The arithmetic of small products on words of 32 bits that hold several elements of a sum. Their members are
-// those of RealSums.
+// The arithmetic of small products on words of 32 bits that hold several elements of a sum, in the vectors
+// that the build's flags allow. Their members are those of RealSums.
 #pragma once
 
 #include <bit>
@@ -9,79 +9,37 @@
 
 namespace legere::cpu {
 
-// NOLINTBEGIN(portability-simd-intrinsics): xsimd has no widening products.
-
-/// Two bf16 to a word.
-struct Bf16Sums : RealSums<float> {
+/// Two bf16 to a word, for a processor that cannot multiply them.
+struct WidenedBf16Sums : RealSums<float> {
+  static constexpr const char* name = "values widened to fp32";
   using Element = std::uint32_t;
 
-  static Words load(const Element* many) { return load_bits<Words>(many); }
-  static Words spread(Element one) { return Words{} + one; }
-
-#ifdef __AVX512BF16__
-  static constexpr bool native = true;
-  static Sum step(const Sum& sum, Words a, Words b) {
-    return _mm512_dpbf16_ps(sum, std::bit_cast<__m512bh>(a), std::bit_cast<__m512bh>(b));
-  }
-#else
-  static constexpr bool native = false;
-  static Sum step(const Sum& sum, Words a, Words b) {
+  static void step(Sum& sum, Element a, const Sum& b) {
     const auto lower = [](Words pairs) { return std::bit_cast<Sum>(pairs << 16); };
     const auto upper = [](Words pairs) { return std::bit_cast<Sum>(pairs & 0xFFFF0000U); };
-    return xsimd::fma(lower(a), lower(b), xsimd::fma(upper(a), upper(b), sum));
+    const auto pairs = std::bit_cast<Words>(b);
+    sum = xsimd::fma(lower(Words{} + a), lower(pairs), xsimd::fma(upper(Words{} + a), upper(pairs), sum));
   }
-#endif
 };
 
-struct IntegerSums {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+/// Two 16-bit integers to a word.
+struct Avx2ShortSums : RealSums<float> {
   using Element = std::int32_t;
   using Sum = SignedWords;
 
-  static Sum start(const void* /*c*/, bool /*add*/) { return Sum{}; }
-  static Sum load(const Element* many) { return load_bits<Sum>(many); }
-  static Sum spread(Element one) { return Sum{} + one; }
-};
-
-#ifdef __AVX512VNNI__
-/// Four bytes to a word: unsigned on the left, signed on the right. It only overwrites.
-struct ByteSums : IntegerSums {
-  using Result = std::int32_t;
-
-  static Sum step(Sum sum, Sum a, Sum b) {
-    return std::bit_cast<Sum>(_mm512_dpbusd_epi32(std::bit_cast<__m512i>(sum), std::bit_cast<__m512i>(a),
-                                                  std::bit_cast<__m512i>(b)));
-  }
-  static void finish(Sum sum, Result* c, bool /*add*/) { store_bits(c, sum); }
-};
-#endif
-
-// On Arm, and on AVX-512 without VNNI, pairs of integers are no faster than floats.
-#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
-#define LEGERE_HAS_SHORT_SUMS
-
-/// Two 16-bit integers to a word.
-struct ShortSums : IntegerSums {
-  using Result = float;
-
   float unit;  ///< What 1 in a sum stands for.
 
-  static Sum step(Sum sum, Sum a, Sum b) {
-#ifdef __AVX512VNNI__
-    return std::bit_cast<Sum>(_mm512_dpwssd_epi32(std::bit_cast<__m512i>(sum), std::bit_cast<__m512i>(a),
-                                                  std::bit_cast<__m512i>(b)));
-#else
-    sum += std::bit_cast<Sum>(_mm256_madd_epi16(std::bit_cast<__m256i>(a), std::bit_cast<__m256i>(b)));
+  static void start(Sum& sum, const float* /*c*/, bool /*add*/) { sum = Sum{}; }
+  static void step(Sum& sum, Element a, const Sum& b) {
+    // NOLINTNEXTLINE(portability-simd-intrinsics): xsimd has no widening products.
+    sum += std::bit_cast<Sum>(_mm256_madd_epi16(_mm256_set1_epi32(a), std::bit_cast<__m256i>(b)));
     asm("" : "+v"(sum));  // Or the compiler regroups the sums, and runs out of registers.
-    return sum;
-#endif
   }
-
-  void finish(Sum sum, float* c, bool add) const {
-    store_vector(c, xsimd::fma(to_floats(sum), Vector<float>(unit), RealSums<float>::start(c, add)));
+  void finish(const Sum& sum, float* c, bool add) const {
+    store_vector(c, xsimd::fma(to_floats(sum), Vector<float>(unit), add ? load_vector(c) : Vector<float>(0)));
   }
 };
 #endif
-
-// NOLINTEND(portability-simd-intrinsics)
 
 }  // namespace legere::cpu
