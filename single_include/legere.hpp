@@ -13214,26 +13214,34 @@ struct Lines {
   }
 };
 
-/// Gives lines of fp32 as rows. Each thread needs its own.
+/// Gives lines as rows of fp32. Rows may be bf16, as a table is that also serves as weights. Each thread
+/// needs its own.
 class LineReader {
  public:
   /// The padding keeps the copies' rows from sharing their places in the cache.
   explicit LineReader(const Lines& lines)
-      : lines_(lines), copies_(lines.are_columns ? at_once : 0, round_up(lines.length(), 32) + 16) {}
+      : lines_(lines), copies_(are_ready(lines) ? 0 : at_once, round_up(lines.length(), 32) + 16) {}
 
   /// Calls `body(first line, a row for each of some lines)` on `count` lines from `first` on.
   template <class Body>
   void read(Index first, Index count, const Body& body) {
-    if (!lines_.are_columns) return body(first, lines_.matrix.row_range(first, count));
+    if (are_ready(lines_)) return body(first, lines_.matrix.row_range(first, count));
     for (Index line = first; line < first + count; line += at_once) {
       const Index taken = std::min(at_once, first + count - line);
-      copy_columns(line, taken);
-      body(line, copies_.view().row_range(0, taken).column_range(0, lines_.length()));
+      const Tensor rows = copies_.view().row_range(0, taken).column_range(0, lines_.length());
+      if (lines_.are_columns) {
+        copy_columns(line, taken);
+      } else {
+        copy(lines_.matrix.row_range(line, taken), rows);
+      }
+      body(line, rows);
     }
   }
 
  private:
   static constexpr Index at_once = 32;  ///< Two cache lines of each row.
+
+  static bool are_ready(const Lines& lines) { return !lines.are_columns && lines.matrix.type == DType::fp32; }
 
   void copy_columns(Index first, Index count) {
     constexpr Index step = lanes<float>;
@@ -13855,7 +13863,9 @@ class PanelMultiplier final : public Multiplier {
       for (Index output = first; output < first + count; output += width) {
         const Index outputs = std::min(width, w.rows - output);
         if (outputs < width) zero(panel(matrix, output));
-        transpose<float>(w.row_range(output, outputs), panel(matrix, output));
+        with_element_type<Bfloat16>(w.type, [&]<class Entry>(Entry) {
+          transpose<Entry>(w.row_range(output, outputs), panel(matrix, output));
+        });
       }
     });
     return {matrix, storage, storage};

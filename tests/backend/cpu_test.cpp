@@ -93,6 +93,29 @@ TEST_CASE("every task runs once, in a loop within a loop too, and an inner error
   }
 }
 
+TEST_CASE("spare memory serves again once it is let go, never twice at once, and may outlive its lender") {
+  std::vector<Index> requests;
+  std::vector<std::weak_ptr<void>> allocated;
+  OwnedTensor kept;
+  {
+    const SpareMatrices spares([&](Index bytes) {
+      requests.push_back(bytes);
+      Buffer storage = cpu::allocate(bytes);
+      allocated.push_back(storage);
+      return storage;
+    });
+    const void* first = spares.borrow(DType::fp32, 10, 10).view.data;
+    kept = spares.borrow(DType::bf16, 20, 10);
+    CHECK(kept.view.data == first);
+    CHECK(spares.borrow(DType::fp32, 1, 10).view.data != first);
+    CHECK(spares.borrow(DType::fp32, 2, 10).view.rows == 2);
+  }
+  CHECK(requests == std::vector<Index>{400, 40, 80});
+  CHECK((!allocated[0].expired() && allocated[1].expired() && allocated[2].expired()));
+  kept = {};
+  CHECK(allocated[0].expired());
+}
+
 TEST_CASE("bf16 rounds to nearest, ties to even") {
   CHECK(Bfloat16::from(1 + 0x1p-8F).value() == 1);
   CHECK(Bfloat16::from(1 + 0x3p-8F).value() == 1 + 0x1p-6F);

@@ -58,9 +58,10 @@ std::pair<Index, Index> plain_integer_product(const std::uint32_t* a, const std:
 }
 
 Matrix packed_linear(const std::shared_ptr<const Device>& device, const Matrices& in,
-                     Activation kind = Activation::none, decltype(&Device::pack) pack = &Device::pack) {
+                     Activation kind = Activation::none, decltype(&Device::pack) pack = &Device::pack,
+                     DType stored = DType::fp32) {
   Bench bench(device);
-  const Operand packed = (*device.*pack)({bench.master(in[1])});
+  const Operand packed = (*device.*pack)({bench.put(in[1], stored)});
   const Tensor y = bench.output(rows_of(in[0]), rows_of(in[1]));
   device->linear({.x = bench.activation(in[0]),
                   .weight = &packed,
@@ -176,6 +177,15 @@ TEST_CASE("channels a hundred times the rest, with small weights, cost int8 litt
   // One plain scale for each token would have steps of 0.8 deviations, and an error of 0.2.
   CHECK(root_mean_square_error(packed_linear(Cpu<Int8>{}.open(), in), plain_linear(in, Activation::none)) <
         0.02);
+}
+
+TEST_CASE("an int8 device packs a table in bf16 as it does the same values in fp32") {
+  const Matrices in = layer_inputs(9, 70, 75);
+  for (const auto pack : {&Device::pack, &Device::pack_unquantized}) {
+    const bool same = packed_linear(Cpu<Int8>{}.open(), in, Activation::none, pack, DType::bf16) ==
+                      packed_linear(Cpu<Int8>{}.open(), in, Activation::none, pack);
+    CHECK(same);
+  }
 }
 
 TEST_CASE("an int8 device multiplies unquantized weights, and trains, in fp32") {

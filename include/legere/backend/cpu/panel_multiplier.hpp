@@ -41,7 +41,9 @@ class PanelMultiplier final : public Multiplier {
       for (Index output = first; output < first + count; output += width) {
         const Index outputs = std::min(width, w.rows - output);
         if (outputs < width) zero(panel(matrix, output));
-        transpose<float>(w.row_range(output, outputs), panel(matrix, output));
+        with_element_type<Bfloat16>(w.type, [&]<class Entry>(Entry) {
+          transpose<Entry>(w.row_range(output, outputs), panel(matrix, output));
+        });
       }
     });
     return {matrix, storage, storage};
