@@ -5,6 +5,7 @@ docs/performance.md has the method.
 """
 
 import argparse
+import ctypes
 import os
 import sys
 import warnings
@@ -73,8 +74,17 @@ def rows_of(arguments: argparse.Namespace) -> Iterator[Row]:
                     yield from (run(size, precision) for size in sizes)
 
 
+def keep_freed_memory() -> None:
+    """For the peers in this process. Left to itself, glibc gives PyTorch fresh pages for large tensors."""
+    trim_threshold, most_mappings = -1, -4  # From <malloc.h>.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(most_mappings, 0)
+    libc.mallopt(trim_threshold, -1)
+
+
 def main() -> int:
     arguments = parse_arguments()
+    keep_freed_memory()
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # Where set, they pin OpenBLAS to old kernels.
         os.environ.pop(name, None)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str((arguments.work / "inductor").absolute())
