@@ -14304,9 +14304,6 @@ class Int8Multiplier final : public Multiplier {
 
 #include <cstdint>
 
-#define LEGERE_ON_BF16 gnu::target("avx512f,avx512bw,avx512bf16")
-#define LEGERE_ON_VNNI gnu::target("avx512f,avx512bw,avx512vnni")
-
 namespace legere::cpu {
 
 // NOLINTBEGIN(portability-simd-intrinsics): xsimd has no widening products.
@@ -14342,11 +14339,11 @@ struct Bf16Sums : Avx512Sums<float> {
   static bool suits_processor() { return __builtin_cpu_supports("avx512bf16"); }
 
   template <class Body>
-  [[LEGERE_ON_BF16, gnu::flatten]] static void run(Body body) {
+  [[gnu::target("avx512bw,avx512bf16"), gnu::flatten]] static void run(Body body) {
     body();
   }
 
-  [[LEGERE_ON_BF16]] static void step(Sum& sum, Element a, const Sum& b) {
+  [[gnu::target("avx512bw,avx512bf16")]] static void step(Sum& sum, Element a, const Sum& b) {
     sum.bits = _mm512_dpbf16_ps(sum.bits, reinterpret_cast<__m512bh>(_mm512_set1_epi32(a)),
                                 reinterpret_cast<__m512bh>(b.bits));
   }
@@ -14358,7 +14355,7 @@ struct VnniSums : Avx512Sums<std::int32_t> {
   static bool suits_processor() { return __builtin_cpu_supports("avx512vnni"); }
 
   template <class Body>
-  [[LEGERE_ON_VNNI, gnu::flatten]] static void run(Body body) {
+  [[gnu::target("avx512bw,avx512vnni"), gnu::flatten]] static void run(Body body) {
     body();
   }
 };
@@ -14367,7 +14364,7 @@ struct VnniSums : Avx512Sums<std::int32_t> {
 struct ByteSums : VnniSums {
   using Result = std::int32_t;
 
-  [[LEGERE_ON_VNNI]] static void step(Sum& sum, Element a, const Sum& b) {
+  [[gnu::target("avx512bw,avx512vnni")]] static void step(Sum& sum, Element a, const Sum& b) {
     sum.bits = reinterpret_cast<Bits>(_mm512_dpbusd_epi32(
         reinterpret_cast<__m512i>(sum.bits), _mm512_set1_epi32(a), reinterpret_cast<__m512i>(b.bits)));
   }
@@ -14379,12 +14376,14 @@ struct ShortSums : VnniSums {
 
   float unit;  ///< What 1 in a sum stands for.
 
-  [[LEGERE_ON_VNNI]] static void start(Sum& sum, const float* /*c*/, bool /*add*/) { sum.bits = Bits{}; }
-  [[LEGERE_ON_VNNI]] static void step(Sum& sum, Element a, const Sum& b) {
+  [[gnu::target("avx512bw,avx512vnni")]] static void start(Sum& sum, const float* /*c*/, bool /*add*/) {
+    sum.bits = Bits{};
+  }
+  [[gnu::target("avx512bw,avx512vnni")]] static void step(Sum& sum, Element a, const Sum& b) {
     sum.bits = reinterpret_cast<Bits>(_mm512_dpwssd_epi32(
         reinterpret_cast<__m512i>(sum.bits), _mm512_set1_epi32(a), reinterpret_cast<__m512i>(b.bits)));
   }
-  [[LEGERE_ON_VNNI]] void finish(const Sum& sum, float* c, bool add) const {
+  [[gnu::target("avx512bw,avx512vnni")]] void finish(const Sum& sum, float* c, bool add) const {
     const __m512 whole = __builtin_convertvector(sum.bits, __m512);
     _mm512_storeu_ps(
         c, _mm512_fmadd_ps(whole, _mm512_set1_ps(unit), add ? _mm512_loadu_ps(c) : _mm512_setzero_ps()));
@@ -14393,9 +14392,6 @@ struct ShortSums : VnniSums {
 // NOLINTEND(portability-simd-intrinsics)
 
 }  // namespace legere::cpu
-
-#undef LEGERE_ON_BF16
-#undef LEGERE_ON_VNNI
 
 #endif
 

@@ -37,7 +37,10 @@ archived_program() {
     --epochs 40 --learning-rate 5e-3 --dropout 0 >/dev/null
   env -i "$archive/bin/legere" predict --model "$work/trained" --data "$models/span.jsonl" | grep '"the red café"' >/dev/null
   if ldd "$archive/bin/legere" | grep -F "$root"; then return 1; fi
-  if objdump -d "$archive/bin/legere" | grep -cE '%zmm|%k[1-7]|vpdp' >/dev/null; then return 1; fi
+  # AVX-512 may appear only in the kernels that are chosen after asking the processor.
+  objdump -dC "$archive/bin/legere" |
+    awk '/>:$/ { chosen = /^[0-9a-f]+ <void legere::cpu::(Bf16|Vnni)Sums::run</ }
+         /%zmm|%k[1-7]|vpdp/ && !chosen { stray = 1 } END { exit stray }'
 }
 
 installed_package() {

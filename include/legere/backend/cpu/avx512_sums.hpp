@@ -14,9 +14,6 @@
 
 #include "legere/core/tensor.hpp"
 
-#define LEGERE_ON_BF16 gnu::target("avx512f,avx512bw,avx512bf16")
-#define LEGERE_ON_VNNI gnu::target("avx512f,avx512bw,avx512vnni")
-
 namespace legere::cpu {
 
 // NOLINTBEGIN(portability-simd-intrinsics): xsimd has no widening products.
@@ -52,11 +49,11 @@ struct Bf16Sums : Avx512Sums<float> {
   static bool suits_processor() { return __builtin_cpu_supports("avx512bf16"); }
 
   template <class Body>
-  [[LEGERE_ON_BF16, gnu::flatten]] static void run(Body body) {
+  [[gnu::target("avx512bw,avx512bf16"), gnu::flatten]] static void run(Body body) {
     body();
   }
 
-  [[LEGERE_ON_BF16]] static void step(Sum& sum, Element a, const Sum& b) {
+  [[gnu::target("avx512bw,avx512bf16")]] static void step(Sum& sum, Element a, const Sum& b) {
     sum.bits = _mm512_dpbf16_ps(sum.bits, reinterpret_cast<__m512bh>(_mm512_set1_epi32(a)),
                                 reinterpret_cast<__m512bh>(b.bits));
   }
@@ -68,7 +65,7 @@ struct VnniSums : Avx512Sums<std::int32_t> {
   static bool suits_processor() { return __builtin_cpu_supports("avx512vnni"); }
 
   template <class Body>
-  [[LEGERE_ON_VNNI, gnu::flatten]] static void run(Body body) {
+  [[gnu::target("avx512bw,avx512vnni"), gnu::flatten]] static void run(Body body) {
     body();
   }
 };
@@ -77,7 +74,7 @@ struct VnniSums : Avx512Sums<std::int32_t> {
 struct ByteSums : VnniSums {
   using Result = std::int32_t;
 
-  [[LEGERE_ON_VNNI]] static void step(Sum& sum, Element a, const Sum& b) {
+  [[gnu::target("avx512bw,avx512vnni")]] static void step(Sum& sum, Element a, const Sum& b) {
     sum.bits = reinterpret_cast<Bits>(_mm512_dpbusd_epi32(
         reinterpret_cast<__m512i>(sum.bits), _mm512_set1_epi32(a), reinterpret_cast<__m512i>(b.bits)));
   }
@@ -89,12 +86,14 @@ struct ShortSums : VnniSums {
 
   float unit;  ///< What 1 in a sum stands for.
 
-  [[LEGERE_ON_VNNI]] static void start(Sum& sum, const float* /*c*/, bool /*add*/) { sum.bits = Bits{}; }
-  [[LEGERE_ON_VNNI]] static void step(Sum& sum, Element a, const Sum& b) {
+  [[gnu::target("avx512bw,avx512vnni")]] static void start(Sum& sum, const float* /*c*/, bool /*add*/) {
+    sum.bits = Bits{};
+  }
+  [[gnu::target("avx512bw,avx512vnni")]] static void step(Sum& sum, Element a, const Sum& b) {
     sum.bits = reinterpret_cast<Bits>(_mm512_dpwssd_epi32(
         reinterpret_cast<__m512i>(sum.bits), _mm512_set1_epi32(a), reinterpret_cast<__m512i>(b.bits)));
   }
-  [[LEGERE_ON_VNNI]] void finish(const Sum& sum, float* c, bool add) const {
+  [[gnu::target("avx512bw,avx512vnni")]] void finish(const Sum& sum, float* c, bool add) const {
     const __m512 whole = __builtin_convertvector(sum.bits, __m512);
     _mm512_storeu_ps(
         c, _mm512_fmadd_ps(whole, _mm512_set1_ps(unit), add ? _mm512_loadu_ps(c) : _mm512_setzero_ps()));
@@ -103,8 +102,5 @@ struct ShortSums : VnniSums {
 // NOLINTEND(portability-simd-intrinsics)
 
 }  // namespace legere::cpu
-
-#undef LEGERE_ON_BF16
-#undef LEGERE_ON_VNNI
 
 #endif
