@@ -30,7 +30,7 @@ build_with() {
 }
 
 # The first command in a page of the manual that starts with this word.
-documented() { sed -e ':a' -e '/\\$/{N;s/\\\n//;ba' -e '}' "$root/docs/$1" | grep -m 1 "^$2 "; }
+documented() { sed -e ':a' -e '/\\$/{N;s/\\\n//;ba' -e '}' "$root/docs/$1" | grep "^$2 " | sed -n 1p; }
 
 archived_program() {
   env -i "$archive/bin/legere" train --model "$models/bert" --data "$models/span.jsonl" --out "$work/trained" \
