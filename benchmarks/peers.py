@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -117,12 +118,14 @@ def pytorch(subject: Subject, compiled: bool) -> Iterator[Setting]:
         torch.compiler.reset()
         encoder = torch.compile(encoder, dynamic=True, options={"freezing": True})
 
-    def run(batches: list[Batch]) -> list[Any]:
+    def infer(threads: int, batch: Batch) -> Any:
+        if torch.get_num_threads() != threads:  # Each calling thread has a count of its own.
+            torch.set_num_threads(threads)
         with torch.no_grad() if compiled else torch.inference_mode():
-            return [(batch, encoder(batch.ids, batch.types)) for batch in batches]
+            return encoder(batch.ids, batch.types)
 
-    for size in (1,) if compiled else (1, 5):
-        yield Setting(f"{torch.__version__}, batches of {size}", size, run, needs_warming=size == 1)
+    settings = in_streams(subject, torch.__version__, lambda _, threads: partial(infer, threads))
+    yield from islice(settings, 1 if compiled else None)  # Any other would compile again.
 
 
 def onnx_runtime(subject: Subject) -> Iterator[Setting]:
