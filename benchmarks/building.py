@@ -17,7 +17,7 @@ from contest import by_turns, timed
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "distilbert/distilbert-base-cased-distilled-squad"
 CONSUMER = f"""
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(consumer LANGUAGES CXX)
 add_subdirectory("{ROOT}" legere)
 foreach(library legere precompiled)

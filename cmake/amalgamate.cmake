@@ -3,7 +3,7 @@
 #   cmake [-D ROOT=<source tree>] [-D CHECK=ON] -P cmake/amalgamate.cmake
 #
 # CHECK writes nothing, and fails if the single header differs from what would be written.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 
 if(NOT DEFINED ROOT)
   cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH ROOT)

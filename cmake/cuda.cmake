@@ -1,33 +1,47 @@
 # The target legere::cuda: the CUDA backend's one translation unit, ${legere_cuda_source}, compiled against
 # the headers in ${legere_cuda_includes}. There is no such target without a compiler of CUDA 13 or later.
 
-include(CheckLanguage)
-if(NOT DEFINED CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{CUDAHOSTCXX})
-  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})  # One standard library for the whole program.
-endif()
-check_language(CUDA)
-if(NOT CMAKE_CUDA_COMPILER)
-  message(STATUS "legere: no working CUDA compiler was found, so this build has no GPU backend")
+find_package(CUDAToolkit 13 QUIET)
+if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE OR NOT TARGET CUDA::cublasLt)
+  message(STATUS "legere: no CUDA Toolkit 13 with cuBLASLt was found, so this build has no GPU backend")
   return()
+endif()
+
+function(legere_nvcc_accepts accepted compiler)
+  execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${compiler} -E -x cu /dev/null
+    RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
+  if(failed)
+    set(${accepted} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+# nvcc lags behind GCC: 13.0 takes none after 15. An older one's objects link with the newer standard library.
+if(NOT DEFINED ENV{CUDAHOSTCXX})
+  find_program(CMAKE_CUDA_HOST_COMPILER NAMES ${CMAKE_CXX_COMPILER} g++-15 g++-14 g++-13 g++-12
+    VALIDATOR legere_nvcc_accepts)
+  if(NOT CMAKE_CUDA_HOST_COMPILER)
+    message(WARNING "legere: nvcc ${CUDAToolkit_VERSION} accepts no compiler here, so this build has no GPU backend. "
+      "Install g++-15, or name a compiler in CUDAHOSTCXX.")
+    return()
+  endif()
+endif()
+if(NOT DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "CUDA compiler")
 endif()
 
 # Machine code for Ampere, which Ada runs too, and Hopper; the driver compiles Hopper's PTX for later cards.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 endif()
-find_package(CUDAToolkit 13 QUIET)
-if(NOT CUDAToolkit_FOUND OR NOT TARGET CUDA::cublasLt)
-  message(STATUS "legere: no CUDA Toolkit 13 with cuBLASLt was found, so this build has no GPU backend")
-  return()
-endif()
 enable_language(CUDA)
+# Or the folder of nvcc's host compiler, with its older standard library, would come first in every link.
+set(CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
 
 add_library(legere_cuda STATIC EXCLUDE_FROM_ALL ${legere_cuda_source})
 add_library(legere::cuda ALIAS legere_cuda)
 target_include_directories(legere_cuda PRIVATE ${legere_cuda_includes})
-# CMake 3.25.1, as in Debian 12, does not know that nvcc has C++20.
-target_compile_options(legere_cuda PRIVATE
-  -std=c++20 --extended-lambda --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra)
+target_compile_features(legere_cuda PRIVATE cuda_std_20)  # The newest that nvcc 13.0 has.
+target_compile_options(legere_cuda PRIVATE --extended-lambda --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra)
 target_compile_definitions(legere_cuda INTERFACE LEGERE_WITH_CUDA)
 # clang-tidy cannot read nvcc's command lines.
 set_target_properties(legere_cuda PROPERTIES EXPORT_COMPILE_COMMANDS OFF POSITION_INDEPENDENT_CODE ON)

@@ -5,6 +5,9 @@ set(LEGERE_SIMD avx2 CACHE STRING "Vector instructions: avx2 (with FMA; x86 only
 set_property(CACHE LEGERE_SIMD PROPERTY STRINGS avx2 native none)
 
 function(legere_add_dependencies target)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+    message(FATAL_ERROR "legere needs GCC 16 or later, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}")
+  endif()
   if(NOT DEFINED BLA_VENDOR)
     set(BLA_VENDOR OpenBLAS)  # For xtensor-blas, which looks for a BLAS itself.
   endif()
@@ -14,7 +17,6 @@ function(legere_add_dependencies target)
   find_package(xtensor CONFIG REQUIRED)
   find_package(xtensor-blas CONFIG REQUIRED)
   find_package(xsimd CONFIG REQUIRED)
-  find_package(range-v3 CONFIG REQUIRED)
   find_package(nlohmann_json 3.11 CONFIG REQUIRED)
   find_package(ZLIB REQUIRED)
   # Debian's utf8proc has no CMake package, and its libzip's needs command-line tools that we do not.
@@ -22,10 +24,10 @@ function(legere_add_dependencies target)
   pkg_check_modules(legere_utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
   pkg_check_modules(legere_zip REQUIRED IMPORTED_TARGET libzip)
 
-  target_compile_features(${target} INTERFACE cxx_std_20)
+  target_compile_features(${target} INTERFACE cxx_std_23)
   target_include_directories(${target} SYSTEM INTERFACE ${OpenBLAS_INCLUDE_DIRS})
   target_link_libraries(${target} INTERFACE
-    OpenMP::OpenMP_CXX ${OpenBLAS_LIBRARIES} xtensor xtensor-blas xsimd range-v3::range-v3
+    OpenMP::OpenMP_CXX ${OpenBLAS_LIBRARIES} xtensor xtensor-blas xsimd
     nlohmann_json::nlohmann_json ZLIB::ZLIB PkgConfig::legere_utf8proc PkgConfig::legere_zip)
 
   find_package(dnnl 3 CONFIG QUIET)

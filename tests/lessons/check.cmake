@@ -1,7 +1,7 @@
 # Runs ${LESSON}, which checks its own conclusion, and compares what it prints with the copy here.
 # Numbers with a decimal point may differ. With UPDATE set in the environment, it writes that copy instead, and
 # the manual's charts.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 
 if(LESSON STREQUAL "01_answer" AND NOT "$ENV{LEGERE_HUB_TESTS}")
   message("SKIPPED: it downloads a checkpoint; set LEGERE_HUB_TESTS=1")

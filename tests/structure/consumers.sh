@@ -74,7 +74,7 @@ single_header() {
 }
 
 single_header_with_clang() {
-  local clang flags=(-std=c++20 -fopenmp -march=x86-64-v3 -I. -Wall -Wextra -Wpedantic -Werror -fsyntax-only)
+  local clang flags=(-std=c++23 -fopenmp -march=x86-64-v3 -I. -Wall -Wextra -Wpedantic -Werror -fsyntax-only)
   clang=$(command -v clang++-22) || { echo "   skipped: there is no clang++-22" && return; }
   "$clang" "${flags[@]}" -isystem "$(dirname "$clang")/../include" -DLEGERE_WITH_{CURL,OPENSSL,ONEDNN} main.cpp
 }

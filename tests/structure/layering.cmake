@@ -1,5 +1,5 @@
 # Fails if a header under ${ROOT}/include/legere includes a folder that is not on a lower layer.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 
 # Lowest first. Folders on one layer never include each other.
 set(layers

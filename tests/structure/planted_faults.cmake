@@ -1,5 +1,5 @@
 # Runs the layering check and the amalgamation on a small tree made at ${ROOT}, with and without faults.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 
 set(layering ${CMAKE_CURRENT_LIST_DIR}/layering.cmake)
 set(amalgamate ${CMAKE_CURRENT_LIST_DIR}/../../cmake/amalgamate.cmake)
@@ -41,7 +41,7 @@ expect("stale" -D CHECK=ON -P ${amalgamate})
 expect("" -P ${amalgamate})
 expect("" -D CHECK=ON -P ${amalgamate})
 foreach(flag -DWITH_B -UWITH_B)
-  execute_process(COMMAND ${COMPILER} -std=c++20 -fsyntax-only ${flag} -include ${ROOT}/single_include/legere.hpp -x c++ /dev/null
+  execute_process(COMMAND ${COMPILER} -std=c++23 -fsyntax-only ${flag} -include ${ROOT}/single_include/legere.hpp -x c++ /dev/null
     COMMAND_ERROR_IS_FATAL ANY)
 endforeach()
 write(core/a.hpp "constexpr int a[] = {3, 2};")

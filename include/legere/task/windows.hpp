@@ -2,10 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <range/v3/range/conversion.hpp>
-#include <range/v3/view/iota.hpp>
-#include <range/v3/view/stride.hpp>
-#include <range/v3/view/transform.hpp>
+#include <ranges>
 #include <vector>
 
 #include "legere/core/tensor.hpp"
@@ -23,14 +20,14 @@ struct Passage {
 /// Every token is in a window, and every run of up to overlap + 1 tokens is whole in one.
 /// An empty passage has one empty window.
 inline std::vector<TokenRange> covering_windows(const Passage& passage) {
-  namespace views = ranges::views;
+  namespace views = std::views;
   // A window that starts within the last `overlap` tokens would add none.
   const std::size_t starts = std::max(passage.length, passage.overlap + 1) - passage.overlap;
   return views::iota(std::size_t{0}, starts) | views::stride(passage.room - passage.overlap) |
          views::transform([&](std::size_t begin) {
            return TokenRange{begin, std::min(begin + passage.room, passage.length)};
          }) |
-         ranges::to<std::vector>();
+         std::ranges::to<std::vector>();
 }
 
 /// Checked once, so that no later input can make the windows impossible.
