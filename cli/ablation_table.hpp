@@ -66,8 +66,7 @@ class AblationTable {
   static std::string in_markdown(const std::string& text) {
     std::string escaped;
     for (const char c : one_line(text))
-      escaped += std::string_view("\\`*_[]<>|&~$").find(c) == std::string_view::npos ? std::string{c}
-                                                                                     : std::string{'\\', c};
+      escaped += !std::string_view("\\`*_[]<>|&~$").contains(c) ? std::string{c} : std::string{'\\', c};
     return escaped;
   }
 

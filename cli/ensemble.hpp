@@ -40,7 +40,7 @@ struct Combine {
     if (ensemble.best && dev_files.empty() && !std::filesystem::equivalent(ensemble.dev, data.data, absent))
       throw UsageError("--dev is not --data, so --dev-predictions must be given");
     std::vector<std::string> inputs{data.data, data.documents, ensemble.dev};
-    for (const auto* list : {&files, &dev_files}) inputs.insert(inputs.end(), list->begin(), list->end());
+    for (const auto* list : {&files, &dev_files}) inputs.append_range(*list);
     Destination destination(output.out, inputs);
 
     data.visit([&]<class Example>(const DataSet<Example>& set) {

@@ -24,7 +24,7 @@ inline std::vector<std::string> members_of(const std::filesystem::path& model) {
   auto members = listing.get<std::vector<std::string>>("members", {});
   require(!members.empty(), listing.source(), ": lists no members");
   for (std::string& member : members) {
-    require(member.find('/') == std::string::npos && !member.starts_with('.'), listing.source(),
+    require(!member.contains('/') && !member.starts_with('.'), listing.source(),
             ": a member must be a folder beside it");
     member = (model / member).string();
   }

@@ -19,6 +19,6 @@ int main() {
   const auto [text, cut] = question_of(example);
   std::cout << "Twenty turns later: " << text.substr(0, 58) << " ... " << text.substr(text.size() - 36)
             << '\n';
-  conclude(cut && text.starts_with("user: And for leak 11?") && text.find("tap") == std::string::npos,
+  conclude(cut && text.starts_with("user: And for leak 11?") && !text.contains("tap"),
            "at 100 words the newest turn is still first, and the tap is forgotten.");
 }

@@ -52,8 +52,7 @@ inline std::vector<SpanExample> story_questions(std::size_t count, std::string_v
   std::vector<SpanExample> all;
   for (const ClozeExample& story : stories(count, plan, seed)) {
     const std::size_t first = 2 * *story.label;
-    const std::string& sign =
-        signs[story.context.view().find(signs[first]) != std::string::npos ? first : first + 1];
+    const std::string& sign = signs[story.context.view().contains(signs[first]) ? first : first + 1];
     all.push_back({story.id,
                    "what shows " + feelings[*story.label] + "?",
                    story.context,

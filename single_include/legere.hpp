@@ -3217,6 +3217,14 @@ std::shared_ptr<const Device> open(Precision precision, std::optional<int> index
 
 #else
 
+// ==== legere/core/standard.hpp
+// The language that the library needs. The headers that nvcc compiles, in backend/cuda and core, keep to
+// C++20.
+
+#if __cplusplus < 202302L
+#error "legere needs C++23: compile with -std=c++23, on GCC 16 or later"
+#endif
+
 // ==== legere/core/utf8.hpp
 // Walking UTF-8, and converting between byte and code point positions.
 
@@ -4225,7 +4233,7 @@ class JsonSlice {
     JsonNesting nesting;
     for (std::size_t at = 0; at < text_.size(); ++at) {
       const bool inside = nesting.depth() > 0;
-      if (!inside && !nesting.in_string() && separators.find(text_[at]) != std::string_view::npos) return at;
+      if (!inside && !nesting.in_string() && separators.contains(text_[at])) return at;
       nesting.pass(text_[at]);
       if (nesting.depth() > max_json_depth) refuse_nesting(at);
       if (inside && nesting.depth() == 0) return at + 1;
@@ -4254,7 +4262,7 @@ class JsonSlice {
       rest.text_.remove_prefix(size);
     };
     while (!rest.text_.empty()) {
-      if (separators.find(rest.text_.front()) != std::string_view::npos) {
+      if (separators.contains(rest.text_.front())) {
         skip(1);
       } else if (rest.text_.starts_with(byte_order_mark)) {  // Left where files were joined.
         skip(byte_order_mark.size());
@@ -4394,7 +4402,7 @@ class TableRows {
   }
 
  private:
-  bool ends_cell(char c) const { return is_line_end(c) || std::ranges::count(separators_, c) > 0; }
+  bool ends_cell(char c) const { return is_line_end(c) || std::ranges::contains(separators_, c); }
 
   void skip(std::size_t size) {
     for (std::size_t at = 0; at < size; ++at) {
@@ -4626,8 +4634,7 @@ class NewsCollector {
 
   void add_text_file(const std::filesystem::path& file, const std::filesystem::path& id) {
     const std::string whole = read_text(file);
-    require(whole.find('\0') == std::string::npos, file.string(),
-            ": holds zero bytes; save the file as UTF-8 text");
+    require(!whole.contains('\0'), file.string(), ": holds zero bytes; save the file as UTF-8 text");
     const std::string_view text = trim(whole);
     const std::string_view title = first_line(text);
     add(id.generic_string(), title, text.substr(title.size()));
@@ -4877,7 +4884,7 @@ inline PartOfSpeech english_tag(std::string_view word, std::string_view before, 
         endings, [&](std::string_view e) { return lower.size() > e.size() + 2 && lower.ends_with(e); });
   };
   const auto follows = [&](std::initializer_list<std::string_view> words) {
-    return std::ranges::count(words, before) > 0;
+    return std::ranges::contains(words, before);
   };
   if (ends({"ly"})) return adv;
   if (ends({"tion", "sion", "ment", "ness", "ity", "ship", "ism"})) return noun;
@@ -5217,7 +5224,7 @@ inline std::optional<ContentWord> best_word(std::string_view title,
                                             const std::vector<std::size_t>& frequencies,
                                             const WordCounts& counts, const Tagger& tagger) {
   const std::vector<std::string_view> words = split_words(title);
-  if (words.size() < 2 || title.find(placeholder) != std::string_view::npos) return std::nullopt;
+  if (words.size() < 2 || title.contains(placeholder)) return std::nullopt;
   std::unordered_map<std::string, std::size_t> in_title;
   for (const std::string_view word : words) ++in_title[lower_case(word)];
   std::optional<ContentWord> best;
@@ -6407,7 +6414,7 @@ class PythonLiteral {
 
   /// NumPy puts no commas between values.
   void add_value(std::string_view text) {
-    if (!json_.empty() && std::string_view("[{,:").find(json_.back()) == std::string_view::npos) json_ += ',';
+    if (!json_.empty() && !std::string_view("[{,:").contains(json_.back())) json_ += ',';
     json_ += text;
   }
 
@@ -6512,7 +6519,7 @@ inline Json record_of_row(const Json& row) {
       "detected_answers", "dialogue", "boundaries",   "contexts"};
   Json record = with_plain_names(row);
   for (const auto& [name, value] : record.items()) {
-    if (std::ranges::count(passage_names, std::string_view(name)) > 0) continue;  // Offsets count its spaces.
+    if (std::ranges::contains(passage_names, std::string_view(name))) continue;  // Offsets count its spaces.
     const std::string cell(trim(value.get_ref<const std::string&>()));
     if (lists.contains(name) && opens_as_json(cell)) {
       value = parse_literal(cell, concat(in_quotes(name)));
@@ -7294,7 +7301,7 @@ struct Albert {
       const Index group = layer * groups / a.shape.layers;
       const auto stems =
           numbered(concat("encoder.albert_layer_groups.", group, ".albert_layers."), blocks_in_group);
-      a.block_stems.insert(a.block_stems.end(), stems.begin(), stems.end());
+      a.block_stems.append_range(stems);
     }
     a.block = {.query = "attention.query",
                .key = "attention.key",
@@ -10587,7 +10594,7 @@ struct Sequence {
   }
 
   void append(std::initializer_list<std::span<const std::int32_t>> parts) {
-    for (const auto part : parts) ids.insert(ids.end(), part.begin(), part.end());
+    for (const auto part : parts) ids.append_range(part);
   }
 
   static std::size_t control_tokens(const PairTemplate& frame) {
@@ -11279,10 +11286,7 @@ struct O2u {
 // How a sequence's length is shared between question and passage, and how a passage is cut into windows.
 
 #include <algorithm>
-#include <range/v3/range/conversion.hpp>
-#include <range/v3/view/iota.hpp>
-#include <range/v3/view/stride.hpp>
-#include <range/v3/view/transform.hpp>
+#include <ranges>
 #include <vector>
 
 namespace legere {
@@ -11297,14 +11301,14 @@ struct Passage {
 /// Every token is in a window, and every run of up to overlap + 1 tokens is whole in one.
 /// An empty passage has one empty window.
 inline std::vector<TokenRange> covering_windows(const Passage& passage) {
-  namespace views = ranges::views;
+  namespace views = std::views;
   // A window that starts within the last `overlap` tokens would add none.
   const std::size_t starts = std::max(passage.length, passage.overlap + 1) - passage.overlap;
   return views::iota(std::size_t{0}, starts) | views::stride(passage.room - passage.overlap) |
          views::transform([&](std::size_t begin) {
            return TokenRange{begin, std::min(begin + passage.room, passage.length)};
          }) |
-         ranges::to<std::vector>();
+         std::ranges::to<std::vector>();
 }
 
 /// Checked once, so that no later input can make the windows impossible.
@@ -15840,7 +15844,7 @@ inline std::int64_t count_elements(std::string_view name, std::span<const std::i
             " has an impossible shape");
     product *= std::max<std::int64_t>(size, 1);
   }
-  return std::ranges::count(shape, 0) > 0 ? 0 : product;
+  return std::ranges::contains(shape, 0) ? 0 : product;
 }
 
 }  // namespace legere::detail::weight_files
@@ -16296,7 +16300,7 @@ class Pickle {
     PickleValue& container = *top();
     require(container.kind == kind && (kind != Kind::dict || count % 2 == 0),
             "corrupt: the pickle adds items that do not fit their container");
-    container.items.insert(container.items.end(), items.begin(), items.end());
+    container.items.append_range(items);
   }
 
   void remember(std::size_t index) { memo_[index] = top(); }
@@ -17083,7 +17087,7 @@ struct ModelId {
     const std::size_t at = text.find('@');
     const ModelId id{text.substr(0, at), at == std::string::npos ? "main" : text.substr(at + 1)};
     const bool valid = is_name(id.repository, "") && std::ranges::count(id.repository, '/') <= 1 &&
-                       id.repository.find("--") == std::string::npos && is_name(id.revision, "+=,");
+                       !id.repository.contains("--") && is_name(id.revision, "+=,");
     return valid ? std::optional(id) : std::nullopt;
   }
 
@@ -17094,7 +17098,7 @@ struct ModelId {
     const std::string framed = "/" + name + "/";
     return name.size() <= 200 && name.find_first_not_of(allowed) == std::string::npos &&
            std::ranges::none_of(std::initializer_list<const char*>{"//", "..", "/.", "./", "/-", "-/"},
-                                [&](const char* part) { return framed.find(part) != std::string::npos; });
+                                [&](const char* part) { return framed.contains(part); });
   }
 };
 
@@ -18015,7 +18019,7 @@ class PackedBatch {
     }
 
     Numbers all;
-    for (const auto& [numbers, placed] : lists) all.insert(all.end(), numbers->begin(), numbers->end());
+    for (const auto& [numbers, placed] : lists) all.append_range(*numbers);
     const Tensor room = arena.take(DType::int32, 1, std::ssize(all));
     device.upload(host_tensor(all), room);
     Index first = 0;
@@ -18530,7 +18534,7 @@ class Learner {
   const nn::TrainableParameters& parameters() const { return parameters_; }
 
   bool is_new(nn::ParameterId id) const {
-    return std::ranges::count(new_tensors_, table()[id].names.front()) > 0;
+    return std::ranges::contains(new_tensors_, table()[id].names.front());
   }
 
   void return_to_start() { parameters_.assign(start_); }
@@ -19200,7 +19204,7 @@ class ClozeLessons {
              .option = readings.size() == 1 ? std::optional(readings[0].option) : std::nullopt,
              .window = view,
              .windows = question->windows.size(),
-             .gold = std::ranges::count(readings, gold, &OptionReading::option) > 0,
+             .gold = std::ranges::contains(readings, gold, &OptionReading::option),
              .batch_share = each});
         measure(lesson, set);
       }
@@ -19322,7 +19326,7 @@ inline bool abbreviates(std::string_view text, std::size_t at) {
   const std::size_t begin = start_of_run(text, 0, at, is_letter);
   const std::string_view word = text.substr(begin, at - begin);
   return text[at] == '.' &&
-         ((word.size() == 1 && word[0] >= 'A' && word[0] <= 'Z') || std::ranges::count(titles, word) > 0);
+         ((word.size() == 1 && word[0] >= 'A' && word[0] <= 'Z') || std::ranges::contains(titles, word));
 }
 
 }  // namespace tokenizing
@@ -21130,7 +21134,7 @@ class Fingerprint {
     Fingerprint fingerprint;
     std::vector<float> piece(1 << 16);
     for (nn::ParameterId id = 0; id < table.size(); ++id) {
-      if (std::ranges::count(network.missing_tensors(), table[id].names.front()) > 0) continue;
+      if (std::ranges::contains(network.missing_tensors(), table[id].names.front())) continue;
       for (Index first = 0; first < table[id].size(); first += std::ssize(piece)) {
         const auto used = std::span(piece).first(std::min(std::ssize(piece), table[id].size() - first));
         values(id, first, used);
@@ -22778,7 +22782,7 @@ inline bool more_confident(const Candidate& one, const Candidate& other) {
 /// Best first, each piece of text once.
 inline std::vector<Candidate> by_highest_confidence(std::span<const Answer> members) {
   std::vector<Candidate> all(members.begin(), members.end());
-  for (const Answer& member : members) all.insert(all.end(), member.spans.begin(), member.spans.end());
+  for (const Answer& member : members) all.append_range(member.spans);
   std::ranges::sort(all, more_confident);
   std::set<SpanPlace> listed;
   std::erase_if(all, [&](const Candidate& span) { return !listed.insert(span.place()).second; });
@@ -23233,7 +23237,7 @@ inline std::string one_line(std::string_view text) {
 inline std::string in_html(std::string_view text) {
   std::string escaped;
   for (const char c : one_line(text)) {
-    const bool special = std::string_view("&<>\"'").find(c) != std::string_view::npos;
+    const bool special = std::string_view("&<>\"'").contains(c);
     special ? escaped += concat("&#", static_cast<int>(c), ";") : escaped += c;
   }
   return escaped;
@@ -24021,5 +24025,7 @@ inline Ranks mpi_ranks(MPI_Comm world = MPI_COMM_WORLD) {
 
 // ==== legere/legere.hpp
 // legere: fine-tunes and runs encoder models for reading comprehension. This header is the whole library.
+
+// Its message must come before the errors that it explains.
 
 #endif

@@ -15,13 +15,18 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        toolchain: [conda, system]
+        include:
+          - { toolchain: conda, container: "" }
+          - { toolchain: system, container: "gcc:16" }
+    container: ${{ matrix.container }}
     env:
       LEGERE_TOOLCHAIN: ${{ matrix.toolchain }}
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
         if: matrix.toolchain == 'conda'
+      - uses: lukka/get-cmake@latest
+        if: matrix.toolchain == 'system'
       - run: ./run test
       - run: ./run demo
 

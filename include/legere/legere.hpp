@@ -1,6 +1,8 @@
 // legere: fine-tunes and runs encoder models for reading comprehension. This header is the whole library.
 #pragma once
 
+#include "legere/core/standard.hpp"
+// Its message must come before the errors that it explains.
 #include "legere/augment/augment.hpp"
 #include "legere/backend/cuda/cuda.hpp"
 #include "legere/data/audit.hpp"

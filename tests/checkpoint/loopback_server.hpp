@@ -95,7 +95,7 @@ class LoopbackServer {
   void serve(int connection) {
     std::string text;
     std::array<char, 4096> block{};
-    while (text.find("\r\n\r\n") == std::string::npos) {
+    while (!text.contains("\r\n\r\n")) {
       const ssize_t count = recv(connection, block.data(), block.size(), 0);
       if (count <= 0) return;
       text.append(block.data(), static_cast<std::size_t>(count));

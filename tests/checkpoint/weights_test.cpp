@@ -47,7 +47,7 @@ std::string refusal_of(const std::filesystem::path& folder) {
   } catch (const Error& error) {
     const std::string message = error.what();
     CHECK(message.starts_with(folder.string()));
-    CHECK(message.find('\n') == std::string::npos);
+    CHECK(!message.contains('\n'));
     return error.what();
   }
   return "accepted";

@@ -82,8 +82,7 @@ inline double relative_distance(std::span<const double> found, std::span<const d
 
 inline std::vector<double> joined(const Gradients& gradients) {
   std::vector<double> all;
-  for (const auto& [name, gradient] : gradients.by_name)
-    all.insert(all.end(), gradient.begin(), gradient.end());
+  for (const auto& [name, gradient] : gradients.by_name) all.append_range(gradient);
   return all;
 }
 

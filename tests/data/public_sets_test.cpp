@@ -109,8 +109,7 @@ TEST_CASE("ReCAM and its example submission are read", "[data]") {
     const auto examples = read_cloze(published("recam/Task_" + name + ".jsonl.gz"));
     CHECK(examples.size() == count);
     CHECK(std::ranges::all_of(examples, [](const ClozeExample& example) {
-      return example.options.size() == 5 && example.label &&
-             example.question.find(placeholder) != std::string::npos;
+      return example.options.size() == 5 && example.label && example.question.contains(placeholder);
     }));
   }
   const auto scored = score_file(read_cloze(published("recam/Task_1_dev.jsonl.gz")),

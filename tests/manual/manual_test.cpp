@@ -66,7 +66,7 @@ void make_stand_ins(const Shell& shell, const std::string& command) {
     if ((*each)[1] == "model") {
       std::filesystem::copy(tiny("electra"), path);
     } else {
-      write_file(path, stand_in_data(name.find(".jsonl") == std::string::npos));
+      write_file(path, stand_in_data(!name.contains(".jsonl")));
     }
   }
 }

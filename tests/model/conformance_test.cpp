@@ -129,8 +129,8 @@ TEST_CASE("bf16 follows fp32 in outputs, gradients and training") {
     std::vector<double> all_exact;
     std::vector<double> all_found;
     for (const auto& [name, gradient] : model.gradients(one).by_name) {
-      all_found.insert(all_found.end(), gradient.begin(), gradient.end());
-      all_exact.insert(all_exact.end(), exact.by_name.at(name).begin(), exact.by_name.at(name).end());
+      all_found.append_range(gradient);
+      all_exact.append_range(exact.by_name.at(name));
     }
     CHECK(distance(all_found, all_exact) < 0.05 * distance(all_exact));
 

@@ -55,7 +55,7 @@ TEST_CASE("training in int8 has nearly fp32's gradient, on any number of threads
     const auto gradient = [&](const auto& backend) {
       std::vector<double> all;
       for (const auto& [name, values] : load_tiny<Span>(tiny(family), backend).gradients(tiny_span()).by_name)
-        all.insert(all.end(), values.begin(), values.end());
+        all.append_range(values);
       return all;
     };
     const std::vector<double> exact = gradient(Cpu<Fp32>{});

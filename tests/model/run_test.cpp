@@ -217,7 +217,7 @@ TEST_CASE("ranks' shares cover a batch once, in order, and cost about the same")
     std::vector<int> joined;
     for (int index = 0; index < count; ++index) {
       const auto own = Ranks({index, count}).share(std::span<const int>(costs), std::identity{});
-      joined.insert(joined.end(), own.begin(), own.end());
+      joined.append_range(own);
       CHECK(std::accumulate(own.begin(), own.end(), 0) <=
             std::accumulate(costs.begin(), costs.end(), 0) / count + 101);
     }

@@ -38,8 +38,7 @@ auto load_tiny(const std::filesystem::path& folder, const B& backend = {}) {
 /// Each option's logit, or each question's best span score.
 inline std::vector<double> outputs_of(const std::vector<Choice>& choices) {
   std::vector<double> logits;
-  for (const Choice& choice : choices)
-    logits.insert(logits.end(), choice.logits.begin(), choice.logits.end());
+  for (const Choice& choice : choices) logits.append_range(choice.logits);
   return logits;
 }
 

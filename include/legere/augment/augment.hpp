@@ -69,7 +69,7 @@ inline std::optional<ContentWord> best_word(std::string_view title,
                                             const std::vector<std::size_t>& frequencies,
                                             const WordCounts& counts, const Tagger& tagger) {
   const std::vector<std::string_view> words = split_words(title);
-  if (words.size() < 2 || title.find(placeholder) != std::string_view::npos) return std::nullopt;
+  if (words.size() < 2 || title.contains(placeholder)) return std::nullopt;
   std::unordered_map<std::string, std::size_t> in_title;
   for (const std::string_view word : words) ++in_title[lower_case(word)];
   std::optional<ContentWord> best;

@@ -78,7 +78,7 @@ inline PartOfSpeech english_tag(std::string_view word, std::string_view before, 
         endings, [&](std::string_view e) { return lower.size() > e.size() + 2 && lower.ends_with(e); });
   };
   const auto follows = [&](std::initializer_list<std::string_view> words) {
-    return std::ranges::count(words, before) > 0;
+    return std::ranges::contains(words, before);
   };
   if (ends({"ly"})) return adv;
   if (ends({"tion", "sion", "ment", "ness", "ity", "ship", "ism"})) return noun;

@@ -139,8 +139,7 @@ class NewsCollector {
 
   void add_text_file(const std::filesystem::path& file, const std::filesystem::path& id) {
     const std::string whole = read_text(file);
-    require(whole.find('\0') == std::string::npos, file.string(),
-            ": holds zero bytes; save the file as UTF-8 text");
+    require(!whole.contains('\0'), file.string(), ": holds zero bytes; save the file as UTF-8 text");
     const std::string_view text = trim(whole);
     const std::string_view title = first_line(text);
     add(id.generic_string(), title, text.substr(title.size()));

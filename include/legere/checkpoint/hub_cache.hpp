@@ -39,7 +39,7 @@ struct ModelId {
     const std::size_t at = text.find('@');
     const ModelId id{text.substr(0, at), at == std::string::npos ? "main" : text.substr(at + 1)};
     const bool valid = is_name(id.repository, "") && std::ranges::count(id.repository, '/') <= 1 &&
-                       id.repository.find("--") == std::string::npos && is_name(id.revision, "+=,");
+                       !id.repository.contains("--") && is_name(id.revision, "+=,");
     return valid ? std::optional(id) : std::nullopt;
   }
 
@@ -50,7 +50,7 @@ struct ModelId {
     const std::string framed = "/" + name + "/";
     return name.size() <= 200 && name.find_first_not_of(allowed) == std::string::npos &&
            std::ranges::none_of(std::initializer_list<const char*>{"//", "..", "/.", "./", "/-", "-/"},
-                                [&](const char* part) { return framed.find(part) != std::string::npos; });
+                                [&](const char* part) { return framed.contains(part); });
   }
 };
 

@@ -179,7 +179,7 @@ class Pickle {
     PickleValue& container = *top();
     require(container.kind == kind && (kind != Kind::dict || count % 2 == 0),
             "corrupt: the pickle adds items that do not fit their container");
-    container.items.insert(container.items.end(), items.begin(), items.end());
+    container.items.append_range(items);
   }
 
   void remember(std::size_t index) { memo_[index] = top(); }

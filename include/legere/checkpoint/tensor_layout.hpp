@@ -116,7 +116,7 @@ inline std::int64_t count_elements(std::string_view name, std::span<const std::i
             " has an impossible shape");
     product *= std::max<std::int64_t>(size, 1);
   }
-  return std::ranges::count(shape, 0) > 0 ? 0 : product;
+  return std::ranges::contains(shape, 0) ? 0 : product;
 }
 
 }  // namespace legere::detail::weight_files

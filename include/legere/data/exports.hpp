@@ -47,7 +47,7 @@ inline Json record_of_row(const Json& row) {
       "detected_answers", "dialogue", "boundaries",   "contexts"};
   Json record = with_plain_names(row);
   for (const auto& [name, value] : record.items()) {
-    if (std::ranges::count(passage_names, std::string_view(name)) > 0) continue;  // Offsets count its spaces.
+    if (std::ranges::contains(passage_names, std::string_view(name))) continue;  // Offsets count its spaces.
     const std::string cell(trim(value.get_ref<const std::string&>()));
     if (lists.contains(name) && opens_as_json(cell)) {
       value = parse_literal(cell, concat(in_quotes(name)));

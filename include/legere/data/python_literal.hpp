@@ -36,7 +36,7 @@ class PythonLiteral {
 
   /// NumPy puts no commas between values.
   void add_value(std::string_view text) {
-    if (!json_.empty() && std::string_view("[{,:").find(json_.back()) == std::string_view::npos) json_ += ',';
+    if (!json_.empty() && !std::string_view("[{,:").contains(json_.back())) json_ += ',';
     json_ += text;
   }
 

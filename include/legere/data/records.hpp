@@ -98,7 +98,7 @@ class JsonSlice {
     JsonNesting nesting;
     for (std::size_t at = 0; at < text_.size(); ++at) {
       const bool inside = nesting.depth() > 0;
-      if (!inside && !nesting.in_string() && separators.find(text_[at]) != std::string_view::npos) return at;
+      if (!inside && !nesting.in_string() && separators.contains(text_[at])) return at;
       nesting.pass(text_[at]);
       if (nesting.depth() > max_json_depth) refuse_nesting(at);
       if (inside && nesting.depth() == 0) return at + 1;
@@ -127,7 +127,7 @@ class JsonSlice {
       rest.text_.remove_prefix(size);
     };
     while (!rest.text_.empty()) {
-      if (separators.find(rest.text_.front()) != std::string_view::npos) {
+      if (separators.contains(rest.text_.front())) {
         skip(1);
       } else if (rest.text_.starts_with(byte_order_mark)) {  // Left where files were joined.
         skip(byte_order_mark.size());

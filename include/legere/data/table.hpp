@@ -63,7 +63,7 @@ class TableRows {
   }
 
  private:
-  bool ends_cell(char c) const { return is_line_end(c) || std::ranges::count(separators_, c) > 0; }
+  bool ends_cell(char c) const { return is_line_end(c) || std::ranges::contains(separators_, c); }
 
   void skip(std::size_t size) {
     for (std::size_t at = 0; at < size; ++at) {

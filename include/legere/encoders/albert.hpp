@@ -26,7 +26,7 @@ struct Albert {
       const Index group = layer * groups / a.shape.layers;
       const auto stems =
           numbered(concat("encoder.albert_layer_groups.", group, ".albert_layers."), blocks_in_group);
-      a.block_stems.insert(a.block_stems.end(), stems.begin(), stems.end());
+      a.block_stems.append_range(stems);
     }
     a.block = {.query = "attention.query",
                .key = "attention.key",

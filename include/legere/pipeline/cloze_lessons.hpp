@@ -77,7 +77,7 @@ class ClozeLessons {
              .option = readings.size() == 1 ? std::optional(readings[0].option) : std::nullopt,
              .window = view,
              .windows = question->windows.size(),
-             .gold = std::ranges::count(readings, gold, &OptionReading::option) > 0,
+             .gold = std::ranges::contains(readings, gold, &OptionReading::option),
              .batch_share = each});
         measure(lesson, set);
       }

@@ -63,7 +63,7 @@ inline bool more_confident(const Candidate& one, const Candidate& other) {
 /// Best first, each piece of text once.
 inline std::vector<Candidate> by_highest_confidence(std::span<const Answer> members) {
   std::vector<Candidate> all(members.begin(), members.end());
-  for (const Answer& member : members) all.insert(all.end(), member.spans.begin(), member.spans.end());
+  for (const Answer& member : members) all.append_range(member.spans);
   std::ranges::sort(all, more_confident);
   std::set<SpanPlace> listed;
   std::erase_if(all, [&](const Candidate& span) { return !listed.insert(span.place()).second; });

@@ -63,7 +63,7 @@ class Fingerprint {
     Fingerprint fingerprint;
     std::vector<float> piece(1 << 16);
     for (nn::ParameterId id = 0; id < table.size(); ++id) {
-      if (std::ranges::count(network.missing_tensors(), table[id].names.front()) > 0) continue;
+      if (std::ranges::contains(network.missing_tensors(), table[id].names.front())) continue;
       for (Index first = 0; first < table[id].size(); first += std::ssize(piece)) {
         const auto used = std::span(piece).first(std::min(std::ssize(piece), table[id].size() - first));
         values(id, first, used);

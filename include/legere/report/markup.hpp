@@ -32,7 +32,7 @@ inline std::string one_line(std::string_view text) {
 inline std::string in_html(std::string_view text) {
   std::string escaped;
   for (const char c : one_line(text)) {
-    const bool special = std::string_view("&<>\"'").find(c) != std::string_view::npos;
+    const bool special = std::string_view("&<>\"'").contains(c);
     special ? escaped += concat("&#", static_cast<int>(c), ";") : escaped += c;
   }
   return escaped;

@@ -63,7 +63,7 @@ class PackedBatch {
     }
 
     Numbers all;
-    for (const auto& [numbers, placed] : lists) all.insert(all.end(), numbers->begin(), numbers->end());
+    for (const auto& [numbers, placed] : lists) all.append_range(*numbers);
     const Tensor room = arena.take(DType::int32, 1, std::ssize(all));
     device.upload(host_tensor(all), room);
     Index first = 0;

@@ -65,7 +65,7 @@ struct Sequence {
   }
 
   void append(std::initializer_list<std::span<const std::int32_t>> parts) {
-    for (const auto part : parts) ids.insert(ids.end(), part.begin(), part.end());
+    for (const auto part : parts) ids.append_range(part);
   }
 
   static std::size_t control_tokens(const PairTemplate& frame) {

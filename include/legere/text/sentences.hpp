@@ -31,7 +31,7 @@ inline bool abbreviates(std::string_view text, std::size_t at) {
   const std::size_t begin = start_of_run(text, 0, at, is_letter);
   const std::string_view word = text.substr(begin, at - begin);
   return text[at] == '.' &&
-         ((word.size() == 1 && word[0] >= 'A' && word[0] <= 'Z') || std::ranges::count(titles, word) > 0);
+         ((word.size() == 1 && word[0] >= 'A' && word[0] <= 'Z') || std::ranges::contains(titles, word));
 }
 
 }  // namespace tokenizing

@@ -42,7 +42,7 @@ class Learner {
   const nn::TrainableParameters& parameters() const { return parameters_; }
 
   bool is_new(nn::ParameterId id) const {
-    return std::ranges::count(new_tensors_, table()[id].names.front()) > 0;
+    return std::ranges::contains(new_tensors_, table()[id].names.front());
   }
 
   void return_to_start() { parameters_.assign(start_); }
