@@ -54,12 +54,13 @@ def timed_reply(reply: Callable[[], Any]) -> tuple[float, Any]:
 class Jobs:
     def __init__(self, arguments: Namespace) -> None:
         self.arguments = arguments
+        arguments.work.mkdir(parents=True, exist_ok=True)
         self.expected: dict[str, list[float]] = {}  # For each size, from PyTorch in fp32.
         self.clock = time.process_time if arguments.cpu_clock else time.perf_counter
 
     def cache(self, size: str) -> Path:
         folder: Path = self.arguments.work / size.strip("/").replace("/", "--")
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
         return folder
 
     def checkpoint(self, size: str) -> str:
