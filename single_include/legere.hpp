@@ -6058,9 +6058,13 @@ ValuesById<Value> read_json_predictions(const JsonSlice& file, std::initializer_
       reading_at(slice.where(), [&] {
         predictions.emplace_back(id_of(record, predictions.size()),
                                  convert(required_field(record, keys), *keys.begin()));
-        const Json* confidence = find_field(record, {"confidence"});
-        if (confidences != nullptr && confidence != nullptr && confidence->is_number())
-          confidences->emplace_back(predictions.back().first, confidence->get<double>());
+        const Json* written = find_field(record, {"confidence"});
+        if (confidences == nullptr || written == nullptr) return;
+        // A file that has been through a table holds its numbers as text.
+        const Json confidence =
+            written->is_string() ? Json::parse(written->get<std::string>(), nullptr, false) : *written;
+        if (confidence.is_number())
+          confidences->emplace_back(predictions.back().first, confidence.get<double>());
       });
       return;
     }

@@ -1,4 +1,7 @@
 // report, calibrate, and questions over several documents, through the program.
+#include <ranges>
+
+#include "legere/core/utf8.hpp"
 #include "shell.hpp"
 
 namespace legere::test {
@@ -48,6 +51,14 @@ TEST_CASE("a report names each miss's cause, marks both texts, and leaves users'
   CHECK(legere("eval --json --data data --predictions lines").lines()[0]["calibration_error"] == 2.0 / 6);
   CHECK(legere("eval --json --data data --predictions lines --baseline lines")
             .lines()[0]["calibration_error"] == 2.0 / 6);
+  std::string as_text;
+  for (const auto line : std::views::split(trim(lines), '\n')) {
+    Json record = Json::parse(line);
+    record["confidence"] = record["confidence"].dump();
+    as_text += record.dump() + "\n";
+  }
+  write_file(legere / "as_text", as_text);
+  CHECK(legere("eval --json --data data --predictions as_text").lines()[0]["calibration_error"] == 2.0 / 6);
   check_refusal(legere("report --data data --predictions lines --out lines"), 2, "would overwrite the input");
   check_refusal(legere("report --data data --predictions lines --out x --csv ./x"), 2, "the same file");
   check_refusal(legere("report models/bert"), 1, "holds no run");
