@@ -229,7 +229,7 @@ struct Ablate {
         Training<Example>(flags_of(row), data, trains[i % trains.size()], devs[i % devs.size()], bar);
     }
 
-    const RunFolder lock({out}, {{"job", "an ablation"}}, ranks);
+    const RunFolder folder({out}, {{"job", "an ablation"}}, ranks);
     AblationTable table;
     for (std::size_t i = 0; i < trains.size(); ++i) {
       const std::size_t own_dev = i < devs.size() ? i : 0;
@@ -245,8 +245,8 @@ struct Ablate {
                   scored(trained, devs[dev], dev));
     }
     ranks.on_first([&] {
-      write_file(out / "table.md", table.markdown());
-      write_file(out / "table.csv", table.csv());
+      folder.publish("table.md", table.markdown());
+      folder.publish("table.csv", table.csv());
     });
     std::cout << table.markdown();
   }

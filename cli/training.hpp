@@ -124,8 +124,8 @@ class Training {
                          return member.predict(held_out, {.on_progress = bar_->callback(), .ranks = ranks});
                        });
     ranks.on_first([&] {
-      write_file(folder.path() / "out-of-fold.jsonl", predictions_as_text(train_->examples, results));
-      write_json(folder.path() / ensemble_file, {{"format", ensemble_format}, {"members", members}});
+      folder.publish("out-of-fold.jsonl", predictions_as_text(train_->examples, results));
+      folder.publish(ensemble_file, Json{{"format", ensemble_format}, {"members", members}}.dump(2) + "\n");
     });
     folder.commit(Json::object(), {}, true);
     return concat("as ", *flags_.folds, " folds; out-of-fold ", metric, " ",

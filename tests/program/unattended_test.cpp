@@ -1,8 +1,10 @@
 // Runs that are killed, run out of disk, or are spread over ranks.
+#include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <functional>
 #include <map>
+#include <ranges>
 
 #include "legere/checkpoint/weights.hpp"
 #include "legere/core/random.hpp"
@@ -28,7 +30,9 @@ void check_same_files(const std::filesystem::path& one, const std::filesystem::p
     }
     return contents;
   };
-  CHECK((files(one) == files(other)));
+  std::vector<std::pair<std::string, std::string>> differing;
+  std::ranges::set_symmetric_difference(files(one), files(other), std::back_inserter(differing));
+  CHECK((differing | std::views::keys | std::ranges::to<std::vector>()) == std::vector<std::string>{});
 }
 
 bool is_finished(const std::filesystem::path& run) {
@@ -52,8 +56,9 @@ TEST_CASE("fifty kills at random moments lose nothing") {
   int kills = 0;
   for (std::uint64_t attempt = 0; kills < 50 || std::filesystem::exists(legere / "broken"); ++attempt) {
     const double delay = start + RandomKey{attempt}[0].uniform() * whole / 4;
-    const Outcome outcome =
-        legere(long_job + "broken", kills < 50 ? concat("timeout --signal KILL ", delay) : "");
+    // Without --foreground it kills itself too, and returns while the program may still hold its lock.
+    const std::string killer = concat("timeout --foreground --preserve-status --signal KILL ", delay);
+    const Outcome outcome = legere(long_job + "broken", kills < 50 ? killer : "");
     CAPTURE(outcome.error);
     REQUIRE((outcome.code == 0 || outcome.code == 137));
     kills += outcome.code == 137 ? 1 : 0;

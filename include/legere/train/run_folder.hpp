@@ -6,7 +6,7 @@
 //
 // A save writes its tensors under new names, and then replaces run.json. That rename is the moment at which
 // it counts, so a kill or a full disk at any point leaves the save before it whole. Among several ranks the
-// first does all the writing. Each must call every member but `log`.
+// first does all the writing. Each must construct the folder and call `commit`.
 #pragma once
 
 #include <sys/file.h>
@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -78,9 +79,18 @@ class RunFolder {
     for (const std::filesystem::path& found : entries(own_part(path()))) {
       const std::string name = found.filename().string();
       if (found.extension() == ".safetensors" && name != spared &&
-          !std::ranges::count(record_.at("files"), Json(name)))
+          !std::ranges::contains(record_.at("files"), Json(name)))
         std::filesystem::remove(found);
     }
+  }
+
+  /// Writes a file of the result. It is made in the run's own part, where the next start clears up after a
+  /// kill. Only on the first rank.
+  void publish(const std::string& name, std::string_view bytes) const {
+    write_file(file(name), bytes);
+    if (std::rename(file(name).c_str(), (path() / name).c_str()) != 0)
+      fail_with_errno(path() / name, "cannot write");
+    sync_folder(path());
   }
 
   void log(const Json& line) const {
