@@ -34,7 +34,7 @@ struct Choose {
       return;
     }
     std::vector<std::size_t> order(example.options.size());
-    std::iota(order.begin(), order.end(), 0);
+    std::ranges::iota(order, 0UZ);
     std::ranges::stable_sort(order, std::greater{},
                              [&](std::size_t option) { return choice.scores[option]; });
     for (const std::size_t option : order) {

@@ -59,7 +59,7 @@ struct EnsembleFlags {
                                   ProgressBar& bar, const Predict& predict) const {
     as_usage([&] { require_rule(task_of<Example>, average); });
     std::vector<std::size_t> all(members.size());
-    std::iota(all.begin(), all.end(), 0);
+    std::ranges::iota(all, 0UZ);
     if (!best) return all;
     if (std::cmp_greater(*best, members.size()))
       throw UsageError(concat("--best ", *best, " needs as many members, and has ", members.size()));

@@ -51,7 +51,7 @@ struct RandomKey {
 /// 0 to count - 1 in a random order. std::shuffle differs between standard libraries.
 inline std::vector<std::size_t> permutation(std::size_t count, RandomKey key) {
   std::vector<std::size_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
+  std::iota(order.begin(), order.end(), 0);  // NOLINT(modernize-use-ranges): nvcc reads this as C++20.
   for (std::size_t i = count; i > 1; --i) std::swap(order[i - 1], order[key[i].bits % i]);
   return order;
 }
@@ -5708,8 +5708,7 @@ inline bool is_alphanumeric(char32_t c) {
 template <class Iterator>
 bool leads_to_cased(Iterator first, const Iterator& last) {
   first = std::find_if_not(first, last, [](char32_t c) {
-    return std::u32string_view(U"'.:\u00B7\u0387\u2018\u2019\u2024\u2027").find(c) !=
-               std::u32string_view::npos ||
+    return std::u32string_view(U"'.:\u00B7\u0387\u2018\u2019\u2024\u2027").contains(c) ||
            std::ranges::any_of(std::array{UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_ME, UTF8PROC_CATEGORY_CF,
                                           UTF8PROC_CATEGORY_LM, UTF8PROC_CATEGORY_SK},
                                [&](auto category) { return in_categories(c, category, category); });
@@ -10863,7 +10862,7 @@ using OptionGroup = std::vector<std::size_t>;
 
 inline OptionGroup all_options(std::size_t count) {
   OptionGroup all(count);
-  std::iota(all.begin(), all.end(), 0);
+  std::ranges::iota(all, 0UZ);
   return all;
 }
 
@@ -13774,8 +13773,7 @@ inline std::vector<std::filesystem::path> control_groups(std::string_view contro
   for (std::string group; std::getline(groups, id, ':') && std::getline(groups, controllers, ':') &&
                           std::getline(groups, group);) {
     const bool unified = controllers.empty();
-    if (!unified && concat(",", controllers, ",").find(concat(",", controller, ",")) == std::string::npos)
-      continue;
+    if (!unified && !concat(",", controllers, ",").contains(concat(",", controller, ","))) continue;
     for (auto path = std::filesystem::path(group).relative_path();; path = path.parent_path()) {
       folders.push_back(root / "sys/fs/cgroup" / (unified ? "" : controller) / path);
       if (path.empty()) break;
@@ -18490,7 +18488,7 @@ struct TrainingSet {
 
   std::vector<std::size_t> all_numbers() const {
     std::vector<std::size_t> all(size());
-    std::iota(all.begin(), all.end(), 0);
+    std::ranges::iota(all, 0UZ);
     return all;
   }
 };
@@ -19315,9 +19313,7 @@ namespace tokenizing {
 /// Of scripts without spaces, where the next sentence follows at once.
 inline bool is_wide_stop(char32_t c) { return c == U'。' || c == U'！' || c == U'？'; }
 
-inline bool is_stop(char32_t c) {
-  return is_wide_stop(c) || std::u32string_view(U".!?…؟۔।").find(c) != std::u32string_view::npos;
-}
+inline bool is_stop(char32_t c) { return is_wide_stop(c) || std::u32string_view(U".!?…؟۔।").contains(c); }
 
 inline bool closes_sentence(char32_t c) {
   return is_stop(c) || c == '"' || c == '\'' || has_category(c, UTF8PROC_CATEGORY_PE) ||
@@ -22918,7 +22914,7 @@ inline std::vector<std::size_t> best_members(std::span<const double> scores, std
   require(count >= 1 && count <= scores.size(), "cannot choose the best ", count, " of ", scores.size(),
           " members");
   std::vector<std::size_t> order(scores.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::ranges::iota(order, 0UZ);
   std::ranges::stable_sort(order, std::greater{}, [&](std::size_t member) { return scores[member]; });
   order.resize(count);
   return order;
@@ -23434,7 +23430,7 @@ inline std::vector<Chart> run_charts(const std::filesystem::path& folder) {
 /// The share that is right among the most confident answers. Equal confidences enter together.
 inline Chart precision_against_coverage(std::span<const double> confidences, std::span<const double> right) {
   std::vector<std::size_t> order(right.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::ranges::iota(order, 0UZ);
   std::ranges::sort(order, std::greater{}, [&](std::size_t i) { return confidences[i]; });
   std::vector<Chart::Point> points;
   double sum = 0;

@@ -79,8 +79,9 @@ std::string legacy_view(const std::string& offset_shape_strides) {
 }
 
 TensorToWrite counting_tensor(std::string name, std::vector<std::int64_t> shape, float first = 0) {
-  return {std::move(name), std::move(shape),
-          [first](std::span<float> out) { std::iota(out.begin(), out.end(), first); }};
+  return {std::move(name), std::move(shape), [first](std::span<float> out) {
+            std::ranges::generate(out, [next = first] mutable { return next++; });
+          }};
 }
 
 /// How much of `file` this process has in memory, in KiB.
@@ -330,7 +331,7 @@ TEST_CASE("threads read and release one tensor, which then leaves memory", "[che
   const StoredTensor& tensor = *weights.find("w");
   CHECK(resident_kib(weights.source()) == 0);
   std::vector<float> expected(static_cast<std::size_t>(tensor.size()));
-  std::iota(expected.begin(), expected.end(), 0.0F);
+  std::ranges::iota(expected, 0);
   CHECK((values_of(tensor) == expected));
   CHECK(resident_kib(weights.source()) >= 8192);
 

@@ -32,7 +32,9 @@ void check_same_files(const std::filesystem::path& one, const std::filesystem::p
   };
   std::vector<std::pair<std::string, std::string>> differing;
   std::ranges::set_symmetric_difference(files(one), files(other), std::back_inserter(differing));
-  CHECK((differing | std::views::keys | std::ranges::to<std::vector>()) == std::vector<std::string>{});
+  const auto names = differing | std::views::keys | std::ranges::to<std::vector>();
+  CAPTURE(names);
+  CHECK(names.empty());
 }
 
 bool is_finished(const std::filesystem::path& run) {

@@ -47,7 +47,7 @@ struct RandomKey {
 /// 0 to count - 1 in a random order. std::shuffle differs between standard libraries.
 inline std::vector<std::size_t> permutation(std::size_t count, RandomKey key) {
   std::vector<std::size_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
+  std::iota(order.begin(), order.end(), 0);  // NOLINT(modernize-use-ranges): nvcc reads this as C++20.
   for (std::size_t i = count; i > 1; --i) std::swap(order[i - 1], order[key[i].bits % i]);
   return order;
 }

@@ -31,8 +31,7 @@ inline bool is_alphanumeric(char32_t c) {
 template <class Iterator>
 bool leads_to_cased(Iterator first, const Iterator& last) {
   first = std::find_if_not(first, last, [](char32_t c) {
-    return std::u32string_view(U"'.:\u00B7\u0387\u2018\u2019\u2024\u2027").find(c) !=
-               std::u32string_view::npos ||
+    return std::u32string_view(U"'.:\u00B7\u0387\u2018\u2019\u2024\u2027").contains(c) ||
            std::ranges::any_of(std::array{UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_ME, UTF8PROC_CATEGORY_CF,
                                           UTF8PROC_CATEGORY_LM, UTF8PROC_CATEGORY_SK},
                                [&](auto category) { return in_categories(c, category, category); });

@@ -22,7 +22,7 @@ using OptionGroup = std::vector<std::size_t>;
 
 inline OptionGroup all_options(std::size_t count) {
   OptionGroup all(count);
-  std::iota(all.begin(), all.end(), 0);
+  std::ranges::iota(all, 0UZ);
   return all;
 }
 

@@ -185,7 +185,7 @@ inline std::vector<std::size_t> best_members(std::span<const double> scores, std
   require(count >= 1 && count <= scores.size(), "cannot choose the best ", count, " of ", scores.size(),
           " members");
   std::vector<std::size_t> order(scores.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::ranges::iota(order, 0UZ);
   std::ranges::stable_sort(order, std::greater{}, [&](std::size_t member) { return scores[member]; });
   order.resize(count);
   return order;

@@ -55,7 +55,7 @@ inline std::vector<Chart> run_charts(const std::filesystem::path& folder) {
 /// The share that is right among the most confident answers. Equal confidences enter together.
 inline Chart precision_against_coverage(std::span<const double> confidences, std::span<const double> right) {
   std::vector<std::size_t> order(right.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::ranges::iota(order, 0UZ);
   std::ranges::sort(order, std::greater{}, [&](std::size_t i) { return confidences[i]; });
   std::vector<Chart::Point> points;
   double sum = 0;

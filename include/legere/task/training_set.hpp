@@ -55,7 +55,7 @@ struct TrainingSet {
 
   std::vector<std::size_t> all_numbers() const {
     std::vector<std::size_t> all(size());
-    std::iota(all.begin(), all.end(), 0);
+    std::ranges::iota(all, 0UZ);
     return all;
   }
 };

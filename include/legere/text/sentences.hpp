@@ -16,9 +16,7 @@ namespace tokenizing {
 /// Of scripts without spaces, where the next sentence follows at once.
 inline bool is_wide_stop(char32_t c) { return c == U'。' || c == U'！' || c == U'？'; }
 
-inline bool is_stop(char32_t c) {
-  return is_wide_stop(c) || std::u32string_view(U".!?…؟۔।").find(c) != std::u32string_view::npos;
-}
+inline bool is_stop(char32_t c) { return is_wide_stop(c) || std::u32string_view(U".!?…؟۔।").contains(c); }
 
 inline bool closes_sentence(char32_t c) {
   return is_stop(c) || c == '"' || c == '\'' || has_category(c, UTF8PROC_CATEGORY_PE) ||

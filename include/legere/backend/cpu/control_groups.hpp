@@ -22,8 +22,7 @@ inline std::vector<std::filesystem::path> control_groups(std::string_view contro
   for (std::string group; std::getline(groups, id, ':') && std::getline(groups, controllers, ':') &&
                           std::getline(groups, group);) {
     const bool unified = controllers.empty();
-    if (!unified && concat(",", controllers, ",").find(concat(",", controller, ",")) == std::string::npos)
-      continue;
+    if (!unified && !concat(",", controllers, ",").contains(concat(",", controller, ","))) continue;
     for (auto path = std::filesystem::path(group).relative_path();; path = path.parent_path()) {
       folders.push_back(root / "sys/fs/cgroup" / (unified ? "" : controller) / path);
       if (path.empty()) break;
