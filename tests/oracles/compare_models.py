@@ -77,6 +77,12 @@ def agrees(label: str, reader: Reader, examples: list[Example], lines: list[Exam
     return report(label, differences, same_texts)
 
 
+def exact(reader: Reader) -> Reader:
+    """In fp64. On released weights, PyTorch's own rounding in fp32 can take most of the tolerance."""
+    reader.model.double()
+    return reader
+
+
 def compare_released(program: Program, data: Path | None) -> list[bool]:
     cloze, span = list(CLOZE), list(SPAN)
     if data:
@@ -90,7 +96,7 @@ def compare_released(program: Program, data: Path | None) -> list[bool]:
     results = []
     for model, head in RELEASED:
         examples = span if head == "span" else cloze
-        reader = Reader(model, head, overlap=128 if head == "span" else 0)
+        reader = exact(Reader(model, head, overlap=128 if head == "span" else 0))
         results.append(agrees(f"{model}, {head}", reader, examples, program.predict(model, head, examples)))
     return results
 
@@ -142,7 +148,7 @@ def compare_shared_passage(program: Program, data: Path | None) -> list[bool]:
     for model in ("FacebookAI/roberta-base", "google-bert/bert-base-uncased"):
         flags = ["--long-input", "shared-passage", "--max-length", "192"]
         lines = program.run("predict", model, "masked-lm", examples, *flags).splitlines()
-        reader = Reader(model, "masked-lm", 192)
+        reader = exact(Reader(model, "masked-lm", 192))
         ours = [logit for line in lines for logit in json.loads(line)["logits"]]
         theirs = [logit for example in examples for logit in reader.shared_passage_logits(example)]
         results.append(

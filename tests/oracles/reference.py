@@ -1,7 +1,7 @@
 """legere's reading rules, restated on transformers' own models, tokenizers and losses.
 
-Sequences run one at a time, unpadded, in fp32. The fixtures, the comparison on released checkpoints and the
-benchmark's peer all come from here.
+Sequences run one at a time, unpadded, in the model's precision. The fixtures, the comparison on released
+checkpoints and the benchmark's peer all come from here.
 """
 
 import gzip
@@ -205,7 +205,7 @@ class Reader:
                 logits = self.model(
                     **self.inputs(Window(ids, trunk.types + [0] * length, [], [])),
                     position_ids=torch.tensor([[*range(size), *range(length)]]) + first_position,
-                    attention_mask=torch.where(sees, 0.0, -1e30)[None, None],
+                    attention_mask=torch.where(sees, 0.0, -1e30).to(self.model.dtype)[None, None],
                 ).logits[0, size:]
                 row.append(sum(logits[i].log_softmax(dim=0)[copy.ids[i]] for i in copy.read))
             scores.append(torch.stack(row))
