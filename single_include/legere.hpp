@@ -4311,11 +4311,16 @@ inline std::string text_field(const Json& record, std::initializer_list<const ch
   return as_text(required_field(record, keys), *keys.begin());
 }
 
+/// The number that a value is, or spells as text; anything else gives no number.
+inline Json to_number(const Json& value) {
+  const auto* text = value.get_ptr<const std::string*>();
+  if (text != nullptr && text->size() <= 64) return Json::parse(*text, nullptr, false);
+  return value.is_number() ? value : Json();
+}
+
 /// A whole number from 0, written as 2, 2.0 or "2".
 inline std::optional<std::size_t> to_index(const Json& value) {
-  const auto* text = value.get_ptr<const std::string*>();
-  const Json number = text != nullptr && text->size() <= 64 ? Json::parse(*text, nullptr, false) : Json();
-  const Json& parsed = value.is_string() ? number : value;
+  const Json parsed = to_number(value);
   if (parsed.is_number_unsigned()) return parsed.get<std::size_t>();
   if (!parsed.is_number_float()) return std::nullopt;
   const auto real = parsed.get<double>();
@@ -6059,9 +6064,7 @@ ValuesById<Value> read_json_predictions(const JsonSlice& file, std::initializer_
                                  convert(required_field(record, keys), *keys.begin()));
         const Json* written = find_field(record, {"confidence"});
         if (confidences == nullptr || written == nullptr) return;
-        // A file that has been through a table holds its numbers as text.
-        const Json confidence =
-            written->is_string() ? Json::parse(written->get<std::string>(), nullptr, false) : *written;
+        const Json confidence = to_number(*written);
         if (confidence.is_number())
           confidences->emplace_back(predictions.back().first, confidence.get<double>());
       });

@@ -56,9 +56,7 @@ ValuesById<Value> read_json_predictions(const JsonSlice& file, std::initializer_
                                  convert(required_field(record, keys), *keys.begin()));
         const Json* written = find_field(record, {"confidence"});
         if (confidences == nullptr || written == nullptr) return;
-        // A file that has been through a table holds its numbers as text.
-        const Json confidence =
-            written->is_string() ? Json::parse(written->get<std::string>(), nullptr, false) : *written;
+        const Json confidence = to_number(*written);
         if (confidence.is_number())
           confidences->emplace_back(predictions.back().first, confidence.get<double>());
       });
